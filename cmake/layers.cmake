@@ -1,0 +1,20 @@
+# Makes the sources of the current folder into the library isobit_<name>.
+function(isobit_layer name)
+  cmake_parse_arguments(arg "" "" "PUBLIC;PRIVATE" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+  add_library(isobit_${name} STATIC ${sources})
+  target_include_directories(isobit_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(isobit_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# Makes the sources of the current folder into the test program <name>_test.
+function(isobit_test name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_executable(${name}_test ${sources})
+  target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_options(${name}_test PRIVATE -O1)
+  target_compile_definitions(${name}_test PRIVATE ISOBIT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  target_link_libraries(${name}_test PRIVATE GTest::gtest_main ${ARGN})
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endfunction()

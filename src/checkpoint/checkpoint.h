@@ -1,0 +1,50 @@
+// A model's files behind one set of tensor names and one config. It knows nothing of back ends.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "formats/format.h"
+
+namespace isobit {
+
+struct CheckpointSource {
+  std::string model;  // a folder or a hub name; with `dummy`, also the name of a built-in shape
+  std::string revision = "main";
+  bool dummy = false;            // random BF16 weights: only the config is read
+  std::string config_overrides;  // a JSON object that is merged over config.json; may be empty
+  // Called once the config is read, before any weights are downloaded. Throws to refuse the model.
+  std::function<void(const std::string& family)> check_family;
+};
+
+class Checkpoint {
+ public:
+  // Downloads what is missing.
+  static std::unique_ptr<Checkpoint> open(const CheckpointSource& source);
+  virtual ~Checkpoint() = default;
+
+  virtual const ModelConfig& config() const = 0;
+  virtual const GenerationConfig& generation_config() const = 0;
+  // Holds the tokenizer's files, if the model has any. Empty for a built-in shape.
+  virtual const std::filesystem::path& folder() const = 0;
+
+  // Names are transformers', less the text model's prefix: "embed_tokens.weight", "layers.0.mlp.up_proj.weight",
+  // "norm.weight", "lm_head.weight". Reads no data. Fails if the tensor is missing or has another shape.
+  virtual StoredTensor tensor(const std::string& name, std::vector<int64_t> shape) = 0;
+  // Says that a tensor has been copied, so that its pages need not stay resident.
+  virtual void release(const StoredTensor& tensor) = 0;
+};
+
+// The folder with the tokenizer and template of `model`, a folder or a hub name. Downloads no weights.
+std::filesystem::path tokenizer_folder(const std::string& model, const std::string& revision);
+
+// Real models whose shapes are built in, by hub name, for benchmarks that download nothing.
+std::vector<std::string_view> built_in_shapes();
+
+}  // namespace isobit

@@ -1,0 +1,1 @@
+isobit_layer(formats PUBLIC isobit_base)

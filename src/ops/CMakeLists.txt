@@ -1,0 +1,1 @@
+isobit_layer(ops PUBLIC isobit_formats)

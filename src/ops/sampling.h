@@ -1,0 +1,56 @@
+// Turning a row of logits into a token. The host supplies the random number, so the op is a pure function.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace isobit {
+
+constexpr int kMaxTopLogprobs = 20;
+constexpr int32_t kNoToken = -1;
+constexpr int32_t kNoSlot = -1;
+
+// A penalty or a bias. A row has at most one for each token.
+struct LogitEdit {
+  int32_t token;
+  float repetition;
+  float offset;
+
+  constexpr float apply(float logit) const { return (logit > 0 ? logit / repetition : logit * repetition) + offset; }
+};
+
+// The order is: raw logprobs; edits; at temperature 0, the first highest logit; temperature; min-p; top-k; top-p.
+// Top-k and top-p keep the token that crosses the bound and all that tie with it. The pick is the first id whose
+// cumulative probability, in id order, exceeds `uniform`.
+struct SampleRequest {
+  double uniform = 0;
+  float temperature = 0;
+  float min_p = 0;
+  float top_p = 1;
+  int32_t top_k = 0;         // 0 keeps all
+  int32_t given = kNoToken;  // a token to score in place of a pick
+  int32_t top_logprobs = 0;  // at most kMaxTopLogprobs, and at most the vocabulary
+  int32_t slot = kNoSlot;    // where in last_sampled the pick goes
+  int32_t first_edit = 0;
+  int32_t edits = 0;
+};
+
+struct ScoredToken {
+  int32_t id;
+  float logprob;  // of the raw logits
+};
+
+struct Sample {
+  ScoredToken token;  // if the row holds a NaN or +infinity, a valid id with a NaN logprob
+  int32_t rank;       // 1 + the number of higher raw logits; set only if top_logprobs > 0 or a token was given
+  std::array<ScoredToken, kMaxTopLogprobs> top;  // most likely first, ties in id order
+};
+
+struct Sampling {
+  const SampleRequest* requests;  // one per row
+  const LogitEdit* edits;
+  Sample* samples;  // one per row
+  int32_t* last_sampled;
+};
+
+}  // namespace isobit

@@ -1,0 +1,12 @@
+# The peers that the tests compare with, and the linters. `make test` installs it into .env/test.
+channels: [conda-forge]
+dependencies:
+  - clang-tools=22.1.0
+  - jinja2=3.1.6
+  - mypy=1.20.0
+  - openai=2.29.0
+  - pytest=9.0.3
+  - python=3.12
+  - pytorch-cpu=2.10.0
+  - ruff=0.15.9
+  - transformers=5.17.0

@@ -1,0 +1,20 @@
+"""Installs a conda environment file without a conda tool: create_environment.py FILE PREFIX."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import rattler
+import yaml
+
+
+async def create(file: Path, prefix: Path) -> None:
+    spec = yaml.safe_load(file.read_text())
+    packages = await rattler.solve(
+        spec["channels"], spec["dependencies"], virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(packages, prefix, show_progress=sys.stderr.isatty())
+
+
+if __name__ == "__main__":
+    asyncio.run(create(Path(sys.argv[1]), Path(sys.argv[2]).absolute()))
