@@ -22,6 +22,12 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # A multiply-add that the compiler fuses in one instantiation and not in another would break the same-bits promise.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 
+if(ISOBIT_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs to build for")
+  enable_language(CUDA)
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+endif()
+
 include(cmake/layers.cmake)
 find_package(Threads REQUIRED)
 

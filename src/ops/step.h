@@ -43,6 +43,9 @@ struct Step {
   std::span<const Span> prompt_spans;  // a copy in host memory of the spans after the generated ones
 
   constexpr int span_count() const { return generated_spans + static_cast<int>(prompt_spans.size()); }
+  constexpr int32_t token_id(int row, const int32_t* last_sampled) const {
+    return tokens[row].id == kLastSampled ? last_sampled[spans[tokens[row].span].slot] : tokens[row].id;
+  }
 };
 
 // Bounds on every step, from which workspaces are sized.

@@ -43,6 +43,14 @@ struct WeightSource {
 
   std::vector<StoredTensor> parts;  // each [outputs, inputs]; formats may differ
   Join join = Join::kStack;
+
+  int inputs() const { return static_cast<int>(parts.front().shape[1]); }
+  int rows() const {
+    int64_t total = 0;
+    for (const StoredTensor& part : parts) total += part.shape[0];
+    return static_cast<int>(total);
+  }
+  int outputs() const { return join == Join::kGateUp ? rows() / 2 : rows(); }
 };
 
 // A matrix packed by a back end, which derives its own type from this one.

@@ -1,0 +1,11 @@
+if(NOT ISOBIT_CUDA)
+  add_library(isobit_gpu STATIC absent.cpp)
+  target_link_libraries(isobit_gpu PUBLIC isobit_ops)
+  return()
+endif()
+
+find_package(CUDAToolkit REQUIRED)
+isobit_layer(gpu PUBLIC isobit_ops PRIVATE CUDA::cudart_static)
+set_source_files_properties(absent.cpp PROPERTIES HEADER_FILE_ONLY ON)
+set_target_properties(isobit_gpu PROPERTIES CUDA_STANDARD 20)
+target_compile_options(isobit_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;-lineinfo>")

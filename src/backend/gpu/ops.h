@@ -1,0 +1,38 @@
+// The ops of Backend, as this back end's files implement them.
+#pragma once
+
+#include <memory>
+
+#include "backend/gpu/device.h"
+#include "ops/backend.h"
+
+namespace isobit::gpu {
+
+// weights.cu
+std::unique_ptr<Weight> pack(const Device& device, const WeightSource& source);
+void embed(const Device& device, const Step& step, const int32_t* last_sampled, const Weight& table, Matrix out);
+
+// rows.cu
+size_t operand_bytes(int rows, int columns);
+void rms_norm(const Device& device, Matrix x, const int32_t* rows, const Norm& norm, Operand out);
+void rope_rotations(const Device& device, const Step& step, const Rope& rope, Matrix out);
+
+// matmul/
+void linear(const Device& device, Operand x, const Weight& weight, const float* bias, Matrix out);
+void linear_add(const Device& device, Operand x, const Weight& weight, const float* bias, Matrix residual);
+void linear_gated(const Device& device, Operand x, const Weight& gate_up, Operand out);
+
+// attention/
+size_t kv_page_bytes(const Device& device, const AttentionShape& shape);
+size_t workspace_bytes(const Device& device, const AttentionShape& shape, const StepLimits& limits);
+void attention(const Device& device, const Step& step, const Attention& layer, Matrix projected, Operand out);
+
+// delta/
+size_t delta_state_bytes(const DeltaShape& shape);
+size_t workspace_bytes(const Device& device, const DeltaShape& shape, const StepLimits& limits);
+void gated_delta(const Device& device, const Step& step, const GatedDelta& layer, Matrix projected, Operand out);
+
+// sample.cu
+void sample(const Device& device, Matrix logits, const Sampling& sampling);
+
+}  // namespace isobit::gpu

@@ -1,0 +1,1 @@
+isobit_layer(reference PUBLIC isobit_ops)

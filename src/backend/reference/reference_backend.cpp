@@ -1,0 +1,115 @@
+#include "backend/reference/reference_backend.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/reference/definitions.h"
+#include "ops/host_backend.h"
+
+namespace isobit::reference {
+namespace {
+
+struct PlainWeight final : Weight {
+  std::vector<float> values;  // the parts' rows, one part after another
+};
+
+const float* weight_row(const Weight& weight, int row) {
+  return static_cast<const PlainWeight&>(weight).values.data() + int64_t{row} * weight.inputs;
+}
+
+Matrix as_matrix(Operand operand) { return {reinterpret_cast<float*>(operand.data), operand.rows, operand.columns}; }
+
+class ReferenceBackend final : public HostBackend {
+ public:
+  std::string description() const override { return "reference"; }
+
+  std::unique_ptr<Weight> pack(const WeightSource& source) override {
+    auto weight = std::make_unique<PlainWeight>();
+    for (const StoredTensor& part : source.parts) {
+      const std::vector<float> values = part.decode();
+      weight->values.insert(weight->values.end(), values.begin(), values.end());
+    }
+    weight->inputs = source.inputs();
+    weight->outputs = source.outputs();
+    return weight;
+  }
+
+  size_t operand_bytes(int rows, int columns) const override { return sizeof(float) * rows * columns; }
+  size_t kv_page_bytes(const AttentionShape& shape) const override { return reference::kv_page_bytes(shape); }
+  size_t delta_state_bytes(const DeltaShape& shape) const override { return reference::delta_state_bytes(shape); }
+  size_t workspace_bytes(const AttentionShape& /*shape*/, const StepLimits& /*limits*/) const override { return 0; }
+  size_t workspace_bytes(const DeltaShape& /*shape*/, const StepLimits& /*limits*/) const override { return 0; }
+
+  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, Matrix out) override {
+    for (int row = 0; row < step.rows; ++row) {
+      std::copy_n(weight_row(table, step.token_id(row, last_sampled)), out.columns, out.row(row));
+    }
+  }
+
+  void rms_norm(Matrix x, const int32_t* rows, const Norm& norm, Operand out) override {
+    for (int row = 0; row < out.rows; ++row) {
+      narrow(normed(widen(x.row(rows != nullptr ? rows[row] : row), x.columns), norm), as_matrix(out).row(row));
+    }
+  }
+
+  void linear(Operand x, const Weight& weight, const float* bias, Matrix out) override {
+    std::fill(out.row(0), out.row(out.rows), 0.0F);
+    linear_add(x, weight, bias, out);
+  }
+
+  void linear_add(Operand x, const Weight& weight, const float* bias, Matrix residual) override {
+    for (int row = 0; row < x.rows; ++row) {
+      const Values input = widen(as_matrix(x).row(row), x.columns);
+      Values sums = widen(residual.row(row), weight.outputs);
+      for (int i = 0; i < weight.outputs; ++i) {
+        sums[i] += dot(input, weight_row(weight, i)) + (bias != nullptr ? bias[i] : 0);
+      }
+      narrow(sums, residual.row(row));
+    }
+  }
+
+  void linear_gated(Operand x, const Weight& gate_up, Operand out) override {
+    for (int row = 0; row < x.rows; ++row) {
+      const Values input = widen(as_matrix(x).row(row), x.columns);
+      Values products(gate_up.outputs);
+      for (int i = 0; i < gate_up.outputs; ++i) {
+        products[i] = silu(dot(input, weight_row(gate_up, i))) * dot(input, weight_row(gate_up, gate_up.outputs + i));
+      }
+      narrow(products, as_matrix(out).row(row));
+    }
+  }
+
+  void rope_rotations(const Step& step, const Rope& rope, Matrix out) override {
+    for (int row = 0; row < step.rows; ++row) {
+      for (int j = 0; j < rope.pairs; ++j) {
+        const double angle = step.tokens[row].position * rope.frequencies[j];
+        out.row(row)[j] = static_cast<float>(std::cos(angle) * rope.amplitude);
+        out.row(row)[rope.pairs + j] = static_cast<float>(std::sin(angle) * rope.amplitude);
+      }
+    }
+  }
+
+  void attention(const Step& step, const Attention& layer, Matrix projected, Operand out) override {
+    reference::attention(step, layer, projected, as_matrix(out));
+  }
+
+  void gated_delta(const Step& step, const GatedDelta& layer, Matrix projected, Operand out) override {
+    reference::gated_delta(step, layer, projected, as_matrix(out));
+  }
+
+  void sample(Matrix logits, const Sampling& sampling) override {
+    for (int row = 0; row < logits.rows; ++row) {
+      const SampleRequest& request = sampling.requests[row];
+      const std::span edits(sampling.edits + request.first_edit, request.edits);
+      sampling.samples[row] = reference::sample({logits.row(row), logits.row(row + 1)}, request, edits);
+      if (request.slot != kNoSlot) sampling.last_sampled[request.slot] = sampling.samples[row].token.id;
+    }
+  }
+};
+
+}  // namespace
+}  // namespace isobit::reference
+
+std::unique_ptr<isobit::Backend> isobit::make_reference_backend() {
+  return std::make_unique<reference::ReferenceBackend>();
+}
