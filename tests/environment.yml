@@ -1,7 +1,9 @@
 # The peers that the tests compare with, and the linters. `make test` installs it into .env/test.
 channels: [conda-forge]
 dependencies:
+  - clang-22=22.1.0  # the built-in headers that clang-tidy needs
   - clang-tools=22.1.0
+  - httpx=0.28.1
   - jinja2=3.1.6
   - mypy=1.20.0
   - openai=2.29.0

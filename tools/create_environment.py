@@ -1,6 +1,7 @@
 """Installs a conda environment file without a conda tool: create_environment.py FILE PREFIX."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -18,3 +19,4 @@ async def create(file: Path, prefix: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(create(Path(sys.argv[1]), Path(sys.argv[2]).absolute()))
+    os._exit(0)  # rattler's threads outlive the install, and can crash an interpreter that is shutting down

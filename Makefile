@@ -1,0 +1,71 @@
+# Needs a C++20 compiler, make and Python 3.10 or later; the rest is installed into .env. If nvcc is found, the CUDA
+# back end is built too.
+#
+#   make          builds build/bin/isobit
+#   make run      serves MODEL, with the flags in ARGS
+#   make test     runs the C++ tests (test-cpp) and the Python tests (test-python)
+#   make lint     checks formatting, names, types and the layering
+#   make format   formats the C++ and Python code
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+ISOBIT_WERROR ?= OFF
+ifndef JOBS
+JOBS := $(shell $(PYTHON) tools/count_jobs.py)
+endif
+
+build_tools := .env/build/bin
+test_tools := .env/test/bin
+cpp_files = $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: all configure run test test-cpp test-python lint format clean
+.NOTPARALLEL:
+
+all: configure
+	$(build_tools)/ninja -C build -j$(JOBS) bin/isobit
+
+configure: .env/build.done
+	@$(build_tools)/cmake -S . -B build -G Ninja --log-level=WARNING --no-warn-unused-cli -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_PREFIX_PATH="$(CURDIR)/.env/build" -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(build_tools)/ninja" \
+	  $(foreach language,CXX CUDA,-DCMAKE_$(language)_COMPILER_LAUNCHER="$(CURDIR)/$(build_tools)/ccache") \
+	  -DISOBIT_WERROR=$(ISOBIT_WERROR) $(CMAKE_ARGS)
+
+run: all
+	build/bin/isobit serve "$(MODEL)" $(ARGS)
+
+test: test-cpp test-python
+
+test-cpp: configure
+	$(build_tools)/ninja -C build -j$(JOBS)
+	$(build_tools)/ctest --test-dir build --output-on-failure --no-tests=error $(CTEST_ARGS)
+
+test-python: all .env/test.done
+	$(test_tools)/python -m pytest $(PYTEST_ARGS)
+
+lint: configure .env/test.done
+	$(test_tools)/python tools/check_layers.py src
+	$(test_tools)/ruff format --check
+	$(test_tools)/ruff check
+	$(test_tools)/mypy --python-executable .env/installer/bin/python
+	@echo clang-format && $(test_tools)/clang-format --dry-run --Werror $(cpp_files)
+	$(test_tools)/python $(test_tools)/run-clang-tidy -clang-tidy-binary $(test_tools)/clang-tidy -p build -j$(JOBS) \
+	  -quiet -source-filter '.*\.cpp$$'
+
+format: .env/test.done
+	@$(test_tools)/clang-format -i $(cpp_files)
+	$(test_tools)/ruff check --select I --fix
+	$(test_tools)/ruff format
+
+clean:
+	rm -rf build
+
+.env/installer.done: tools/requirements.txt
+	$(PYTHON) -m venv --clear .env/installer
+	.env/installer/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+.env/build.done: environment.yml
+.env/test.done: tests/environment.yml
+.env/build.done .env/test.done: | .env/installer.done
+	.env/installer/bin/python tools/create_environment.py $^ $(basename $@)
+	touch $@

@@ -1,0 +1,64 @@
+"""The markers gpu, hub and shared, which skip where the thing is absent, and the models that tests share."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from program import REAL_MODEL, SHARED, has_gpu
+
+# transformers prefers these packages' kernels to its own code, and they compute float32 in TF32.
+sys.modules.update(fla=None, causal_conv1d=None)
+os.environ["USE_HUB_KERNELS"] = "NO"
+
+
+@functools.cache
+def has_hub():
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    try:
+        get_hf_file_metadata(hf_hub_url(REAL_MODEL, "config.json"), timeout=30)
+    except (httpx.HTTPError, OfflineModeIsEnabled):
+        return False
+    return True
+
+
+def require_hub():
+    if not has_hub():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("cannot reach the Hugging Face hub")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("no NVIDIA GPU")
+    if item.get_closest_marker("shared") and not SHARED.is_dir():
+        pytest.skip("no folder ../shared")
+    if item.get_closest_marker("hub"):
+        require_hub()
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of REAL_MODEL in the standard hub cache."""
+    from huggingface_hub import snapshot_download
+
+    require_hub()
+    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Maps a name in TINY_MODELS to its folder, which has no tokenizer. Copy the folder before changing it."""
+    from random_models import save_random_model
+    from tiny_models import TINY_MODELS
+
+    @functools.cache
+    def folder_of(name):
+        return save_random_model(TINY_MODELS[name], tmp_path_factory.mktemp(name))
+
+    return folder_of
