@@ -49,7 +49,8 @@ void attention(const Step& step, const Attention& layer, Matrix projected, Matri
       const int kv_head = head / (shape.heads / shape.kv_heads);
       const Values query = prepared(head * shape.query_stride(), layer.query_norm);
       Values scores(token.position + 1);
-      for (int key = 0; key <= token.position; ++key) scores[key] = dot(query, cached(key, kv_head)) * layer.score_scale;
+      for (int key = 0; key <= token.position; ++key)
+        scores[key] = dot(query, cached(key, kv_head)) * layer.score_scale;
       const double highest = std::ranges::max(scores);
       double total = 0;
       Values mixed(dim);
