@@ -62,3 +62,16 @@ def tiny_model(tmp_path_factory):
         return save_random_model(TINY_MODELS[name], tmp_path_factory.mktemp(name))
 
     return folder_of
+
+
+@pytest.fixture
+def report(record_property):
+    """Adds a line to the figures that are printed when the run ends, from parallel workers too."""
+    return functools.partial(record_property, "figure")
+
+
+def pytest_terminal_summary(terminalreporter):
+    results = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    if figures := [value for result in results for name, value in result.user_properties if name == "figure"]:
+        terminalreporter.section("measured")
+        terminalreporter.line("\n".join(sorted(figures)))

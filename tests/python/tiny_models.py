@@ -21,7 +21,8 @@ def qwen3_5_config(tied, **text):
     }
 
 
-COMMON = {"vocab_size": 1003, "max_position_embeddings": 1024, "bos_token_id": 1, "eos_token_id": 2}
+VOCAB_SIZE = 1003
+COMMON = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 1024, "bos_token_id": 1, "eos_token_id": 2}
 
 TINY_MODELS = {
     "llama": Recipe(
