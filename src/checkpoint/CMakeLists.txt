@@ -1,0 +1,1 @@
+isobit_layer(checkpoint PUBLIC isobit_formats)

@@ -1,0 +1,77 @@
+#include "checkpoint/checkpoint.h"
+
+#include <system_error>
+#include <utility>
+
+#include "base/files.h"
+#include "checkpoint/built_in_shapes.h"
+#include "checkpoint/config_json.h"
+#include "checkpoint/model_files.h"
+#include "checkpoint/weights.h"
+
+namespace isobit {
+namespace {
+
+namespace fs = std::filesystem;
+
+class OpenCheckpoint final : public Checkpoint {
+ public:
+  OpenCheckpoint(Configs configs, fs::path folder, std::unique_ptr<Weights> weights)
+      : configs_(std::move(configs)), folder_(std::move(folder)), weights_(std::move(weights)) {}
+
+  const ModelConfig& config() const override { return configs_.model; }
+  const GenerationConfig& generation_config() const override { return configs_.generation; }
+  const fs::path& folder() const override { return folder_; }
+  StoredTensor tensor(const std::string& name, std::vector<int64_t> shape) override {
+    return weights_->tensor(name, std::move(shape));
+  }
+  void release(const StoredTensor& tensor) override { weights_->release(tensor); }
+
+ private:
+  Configs configs_;
+  fs::path folder_;
+  std::unique_ptr<Weights> weights_;
+};
+
+Configs read_configs(ModelFiles& files, const CheckpointSource& source) {
+  if (!files.fetch("config.json")) files.fail_for_lack_of("config.json, so it is not a model in transformers' layout");
+  const fs::path config = files.folder() / "config.json";
+  const std::string text = read_text(config);
+  refuse_lfs_pointer(text, config);
+  Configs configs = parse_config(text, config, source);
+  if (files.fetch("generation_config.json")) {
+    const fs::path generation = files.folder() / "generation_config.json";
+    add_generation_config(read_text(generation), generation, configs);
+  }
+  return configs;
+}
+
+void fetch_tokenizer(ModelFiles& files) {
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"}) files.fetch(name);
+  if (!files.fetch("chat_template.jinja")) files.fetch("chat_template.json");
+}
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> Checkpoint::open(const CheckpointSource& source) {
+  std::error_code ignored;
+  const auto built_in = built_in_config(source.model);
+  if (source.dummy && built_in && !fs::is_directory(source.model, ignored)) {
+    Configs configs = parse_config(*built_in, source.model, source);
+    auto weights = make_dummy_weights(configs.model);
+    return std::make_unique<OpenCheckpoint>(std::move(configs), fs::path(), std::move(weights));
+  }
+  const auto files = ModelFiles::open(source.model, source.revision);
+  Configs configs = read_configs(*files, source);
+  fetch_tokenizer(*files);
+  auto weights = source.dummy ? make_dummy_weights(configs.model) : open_safetensors(*files, configs.model);
+  return std::make_unique<OpenCheckpoint>(std::move(configs), files->folder(), std::move(weights));
+}
+
+fs::path tokenizer_folder(const std::string& model, const std::string& revision) {
+  const auto files = ModelFiles::open(model, revision);
+  fetch_tokenizer(*files);
+  return files->folder();
+}
+
+}  // namespace isobit
