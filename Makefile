@@ -24,10 +24,11 @@ cpp_files = $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh'
 all: configure
 	$(build_tools)/ninja -C build -j$(JOBS) bin/isobit
 
+configure: export CMAKE_CXX_COMPILER_LAUNCHER ?= $(CURDIR)/$(build_tools)/ccache
+configure: export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(CURDIR)/$(build_tools)/ccache
 configure: .env/build.done
-	@$(build_tools)/cmake -S . -B build -G Ninja --log-level=WARNING --no-warn-unused-cli -DCMAKE_BUILD_TYPE=Release \
+	@$(build_tools)/cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_PREFIX_PATH="$(CURDIR)/.env/build" -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(build_tools)/ninja" \
-	  $(foreach language,CXX CUDA,-DCMAKE_$(language)_COMPILER_LAUNCHER="$(CURDIR)/$(build_tools)/ccache") \
 	  -DISOBIT_WERROR=$(ISOBIT_WERROR) $(CMAKE_ARGS)
 
 run: all
@@ -37,7 +38,7 @@ test: test-cpp test-python
 
 test-cpp: configure
 	$(build_tools)/ninja -C build -j$(JOBS)
-	$(build_tools)/ctest --test-dir build --output-on-failure --no-tests=error $(CTEST_ARGS)
+	$(build_tools)/ctest --test-dir build -j$(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 
 test-python: all .env/test.done
 	$(test_tools)/python -m pytest $(PYTEST_ARGS)
