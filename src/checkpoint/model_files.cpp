@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "checkpoint/hub/hub_files.h"
 
 namespace isobit {
 namespace {
@@ -39,7 +40,8 @@ std::unique_ptr<ModelFiles> ModelFiles::open(const std::string& model, const std
   const fs::file_status status = fs::status(model, ignored);
   if (fs::is_directory(status)) return std::make_unique<LocalFolder>(model);
   require(!fs::exists(status), "{} is a file; give the folder that holds config.json and the safetensors files", model);
-  fail("there is no folder {} ({})", model, revision);
+  require(is_hub_name(model), "there is no folder {:?}, and a hub name has the form OWNER/NAME", model);
+  return open_hub_files(model, revision.empty() ? "main" : revision);
 }
 
 bool stays_inside(std::string_view name) {
