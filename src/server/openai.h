@@ -1,0 +1,93 @@
+// OpenAI's protocol with vLLM's extensions: its two generating routes, and what they share.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+#include "engine/engine.h"
+#include "server/generation.h"
+#include "server/http.h"
+#include "server/request_fields.h"
+
+namespace isobit::openai {
+
+void complete(Engine& engine, const RequestFields& body, const std::shared_ptr<Exchange>& exchange);
+// `defaults` are template variables, which the request may override.
+void chat(Engine& engine, const Json& defaults, const RequestFields& body, const std::shared_ptr<Exchange>& exchange);
+
+// The prompt for a body with `messages`.
+std::vector<int32_t> encode_messages(const Engine& engine, const Json& defaults, const RequestFields& body);
+
+std::string error_body(int status, std::string_view message);
+
+// Refuses a body that names another model, or that sets a field which would change results and is not implemented.
+void check_servable(const Engine& engine, const RequestFields& body);
+
+// The fields that both routes read alike. Each adds its own for length and logprobs to `sampling`.
+struct Settings {
+  Settings(const Engine& engine, const RequestFields& body, size_t prompts);
+
+  SamplingParams sampling;
+  std::optional<int> prompt_logprobs;
+  bool streamed;
+  bool usage_at_end;
+  bool usage_in_every_chunk;
+  bool return_token_ids;
+  bool tokens_as_ids;
+};
+
+// Words everything but the inside of a choice.
+class Envelope : public Reply {
+ public:
+  struct Names {
+    std::string_view id_prefix;
+    std::string_view whole;
+    std::string_view chunk;
+  };
+
+  Envelope(const Engine& engine, Settings settings, Names names, std::span<const Request> requests);
+
+  std::string whole(std::span<const Output> choices) final;
+  std::string events(const Output& news) final;
+  std::string last_events() final;
+  std::string error_events(std::string_view message) final;
+
+ protected:
+  // Adds the route's own fields to a choice, and to the body or chunk around it.
+  virtual void describe(const Output& output, bool is_first, Json& choice, Json& body) = 0;
+
+  const Engine& engine() const { return engine_; }
+  const Settings& settings() const { return settings_; }
+
+  // Tells any two tokens apart, even parts of characters.
+  std::string token_name(int32_t id) const;
+  // Adds prompt_token_ids and prompt_logprobs, if they were asked for.
+  void describe_prompt(const Output& first, Json& into) const;
+  const std::vector<int32_t>& prompt_of(const Output& output) const;
+
+ private:
+  Json start_body(std::string_view object) const;
+  void add_choice(const Output& output, Json& body);
+  Json usage() const;
+
+  const Engine& engine_;
+  Settings settings_;
+  Names names_;
+  std::string id_;
+  int64_t created_;
+  std::vector<std::vector<int32_t>> prompts_;
+  std::vector<bool> started_;  // for each choice
+  int64_t prompt_tokens_ = 0;
+  int64_t completion_tokens_ = 0;
+};
+
+// Widening is exact and JSON gets the shortest digits that identify the double, so every bit survives.
+double logprob_number(float logprob);
+
+}  // namespace isobit::openai

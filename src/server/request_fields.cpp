@@ -1,0 +1,138 @@
+#include "server/request_fields.h"
+
+#include <charconv>
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <type_traits>
+#include <utility>
+
+#include "base/error.h"
+
+namespace isobit {
+namespace {
+
+void expect(bool holds, std::string_view name, std::string_view expected, const Json& value) {
+  if (holds) return;
+  const bool is_short = value.is_number() || value.is_boolean() || value.is_null();
+  fail("{} must be {}, not {}", name, expected, is_short ? value.dump() : fmt::format("a JSON {}", value.type_name()));
+}
+
+template <typename T>
+bool holds_integer(const Json& value) {
+  if (value.is_number_unsigned()) return std::in_range<T>(value.get<uint64_t>());
+  if (value.is_number_integer()) return std::in_range<T>(value.get<int64_t>());
+  if (!value.is_number()) return false;
+  const auto number = value.get<double>();  // some languages write 16 as 16.0
+  return number == std::trunc(number) && std::abs(number) < static_cast<double>(std::numeric_limits<T>::max());
+}
+
+std::map<int32_t, float> read_logit_bias(const RequestFields& biases) {
+  std::map<int32_t, float> by_id;
+  for (const auto& [key, bias] : biases.json().get_ref<const Json::object_t&>()) {
+    int32_t id = 0;
+    const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), id);
+    require(error == std::errc() && end == key.data() + key.size(),
+            "The keys of logit_bias are token ids, not '{:.40}'", key);
+    by_id[id] = read_as<float>(bias, biases.name_of(key));
+  }
+  return by_id;
+}
+
+}  // namespace
+
+template <typename T>
+T read_as(const Json& value, std::string_view name) {
+  if constexpr (std::is_same_v<T, bool>) {
+    expect(value.is_boolean(), name, "true or false", value);
+    return value.get<T>();
+  } else if constexpr (std::is_integral_v<T>) {
+    expect(holds_integer<T>(value), name, sizeof(T) == 4 ? "a 32-bit integer" : "a 64-bit integer", value);
+    return value.get<T>();
+  } else if constexpr (std::is_floating_point_v<T>) {
+    expect(value.is_number(), name, "a number", value);
+    expect(std::abs(value.get<double>()) <= std::numeric_limits<T>::max(), name, "within float32's range", value);
+    return value.get<T>();
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    expect(value.is_string(), name, "a string", value);
+    return value.get<T>();
+  } else {
+    expect(value.is_array(), name, "a list", value);
+    const std::string item_name = fmt::format("Each item of {}", name);
+    T items;
+    items.reserve(value.size());
+    for (const Json& item : value) items.push_back(read_as<typename T::value_type>(item, item_name));
+    return items;
+  }
+}
+
+template bool read_as(const Json&, std::string_view);
+template int read_as(const Json&, std::string_view);
+template int64_t read_as(const Json&, std::string_view);
+template float read_as(const Json&, std::string_view);
+template std::string read_as(const Json&, std::string_view);
+template std::vector<int> read_as(const Json&, std::string_view);
+template std::vector<std::string> read_as(const Json&, std::string_view);
+
+RequestFields::RequestFields(const Json& object, std::string name) : object_(object), name_(std::move(name)) {
+  expect(object.is_object(), name_.empty() ? "The request's body" : name_, "a JSON object", object);
+}
+
+const Json* RequestFields::find(std::string_view key) const {
+  const auto found = object_.find(key);
+  return found == object_.end() || found->is_null() ? nullptr : &*found;
+}
+
+const Json& RequestFields::at(std::string_view key) const {
+  const Json* value = find(key);
+  if (!value) fail("{} is required", name_of(key));
+  return *value;
+}
+
+RequestFields RequestFields::object(std::string_view key) const {
+  static const Json kEmpty = Json::object();
+  const Json* value = find(key);
+  return RequestFields(value ? *value : kEmpty, name_of(key));
+}
+
+std::string RequestFields::name_of(std::string_view key) const {
+  return name_.empty() ? std::string(key) : fmt::format("{}.{}", name_, key);
+}
+
+SamplingParams read_sampling(const RequestFields& fields, SamplingParams sampling) {
+  const auto read = [&]<typename T>(std::string_view key, T& member) {
+    if (fields.find(key)) member = fields.required<T>(key);
+  };
+  read("n", sampling.n);
+  read("min_tokens", sampling.min_tokens);
+  read("temperature", sampling.temperature);
+  read("top_p", sampling.top_p);
+  read("top_k", sampling.top_k);
+  read("min_p", sampling.min_p);
+  read("presence_penalty", sampling.presence_penalty);
+  read("frequency_penalty", sampling.frequency_penalty);
+  read("repetition_penalty", sampling.repetition_penalty);
+  read("stop_token_ids", sampling.stop_token_ids);
+  read("ignore_eos", sampling.ignore_eos);
+  read("include_stop_str_in_output", sampling.include_stop_str_in_output);
+  read("skip_special_tokens", sampling.skip_special_tokens);
+  read("detokenize", sampling.detokenize);
+  if (const auto seed = fields.get<int64_t>("seed")) sampling.seed = seed;
+  if (const Json* stop = fields.find("stop"); stop && stop->is_string()) {
+    sampling.stop = {stop->get<std::string>()};
+  } else {
+    read("stop", sampling.stop);
+  }
+  if (fields.find("logit_bias")) sampling.logit_bias = read_logit_bias(fields.object("logit_bias"));
+  return sampling;
+}
+
+Json object_with_room(size_t members) {
+  Json object(Json::value_t::object);
+  object.get_ref<Json::object_t&>().reserve(members);
+  return object;
+}
+
+std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+}  // namespace isobit
