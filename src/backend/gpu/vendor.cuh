@@ -42,6 +42,8 @@ __device__ inline T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
 }
 
+__device__ inline int count_lanes(bool condition) { return __popc(__ballot_sync(~0U, condition)); }
+
 __device__ inline void sync_warp() { __syncwarp(); }
 
 // A barrier for `threads` threads of the block. Barrier 0 is __syncthreads'.
@@ -68,6 +70,26 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int kPending>
 __device__ inline void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// *out += pair, with no round trip. Only one thread may add to a place, or the order of the sums would vary.
+__device__ inline void add_without_waiting(float* out, float2 pair) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(out), "f"(pair.x), "f"(pair.y) : "memory");
+#else
+  atomicAdd(out, pair.x);
+  atomicAdd(out + 1, pair.y);
+#endif
+}
+
+// Asks for the line that holds `global` to be brought into L2. Safe at any time, since L2 is coherent.
+__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Within 2 ulps; results below 2^-126 are 0.
+__device__ inline float exp2_fast(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
 }
 
 // Pairs of 16-bit numbers in one register.
