@@ -1,0 +1,1 @@
+isobit_test(checkpoint isobit_checkpoint)
