@@ -8,10 +8,10 @@
 namespace isobit {
 namespace {
 
-// Copying and printing a value recurse, so depth is bounded first. The library's callback parser could do this, but
-// it takes quadratic time on an array of objects.
-void check_depth(std::string_view text, std::string_view what) {
-  int depth = 0;
+// Copying and printing a value recurse, and adding a key takes time in proportion to the keys so far. The library's
+// callback parser could bound both, but it takes quadratic time on an array of objects.
+void check_limits(std::string_view text, std::string_view what) {
+  std::vector<int> keys;  // of each open value
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
@@ -20,9 +20,12 @@ void check_depth(std::string_view text, std::string_view what) {
     } else if (in_string) {
       if (c == '\\') ++i;
     } else if (c == '[' || c == '{') {
-      require(++depth <= kMaxJsonDepth, "{} is nested more than {} levels deep", what, kMaxJsonDepth);
-    } else if (c == ']' || c == '}') {
-      --depth;
+      keys.push_back(0);
+      require(keys.size() <= kMaxJsonDepth, "{} is nested more than {} levels deep", what, kMaxJsonDepth);
+    } else if (c == ':' && !keys.empty()) {
+      require(++keys.back() <= kMaxJsonKeys, "{} has an object with more than {} keys", what, kMaxJsonKeys);
+    } else if ((c == ']' || c == '}') && !keys.empty()) {
+      keys.pop_back();
     }
   }
 }
@@ -30,7 +33,7 @@ void check_depth(std::string_view text, std::string_view what) {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view what) {
-  check_depth(text, what);
+  check_limits(text, what);
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {

@@ -10,7 +10,8 @@ namespace isobit {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kMaxJsonDepth = 256;
+constexpr size_t kMaxJsonDepth = 256;
+constexpr int kMaxJsonKeys = 16384;  // in one object
 
 // Errors name `what` the text is.
 Json parse_json(std::string_view text, std::string_view what);
