@@ -49,8 +49,9 @@ lint: configure .env/test.done
 	$(test_tools)/ruff check
 	$(test_tools)/mypy --python-executable .env/installer/bin/python
 	@echo clang-format && $(test_tools)/clang-format --dry-run --Werror $(cpp_files)
-	$(test_tools)/python $(test_tools)/run-clang-tidy -clang-tidy-binary $(test_tools)/clang-tidy -p build -j$(JOBS) \
-	  -quiet -source-filter '.*\.cpp$$'
+	$(test_tools)/python tools/translate_commands.py build/compile_commands.json build/tidy/compile_commands.json
+	$(test_tools)/python $(test_tools)/run-clang-tidy -clang-tidy-binary $(test_tools)/clang-tidy -p build/tidy \
+	  -j$(JOBS) -quiet $(TIDY_FILES)
 
 format: .env/test.done
 	@$(test_tools)/clang-format -i $(cpp_files)
