@@ -1,0 +1,6 @@
+find_package(PCRE2 CONFIG REQUIRED COMPONENTS 8BIT)
+find_package(utf8proc CONFIG REQUIRED)
+find_path(BOOST_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp REQUIRED)
+isobit_layer(text PUBLIC isobit_base PRIVATE PCRE2::8BIT utf8proc::utf8proc)
+target_include_directories(isobit_text SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
+target_compile_definitions(isobit_text PRIVATE PCRE2_CODE_UNIT_WIDTH=8)
