@@ -21,9 +21,17 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # A multiply-add that the compiler fuses in one instantiation and not in another would break the same-bits promise.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+# The environment's libraries need the newer C++ runtime beside them, which is found at run time.
+add_link_options(LINKER:--allow-shlib-undefined)
 
 if(ISOBIT_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs to build for")
+  # The local GPU if there is one; otherwise Hopper, and portable code for every other GPU.
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE local ERROR_QUIET)
+  set(architectures "80;90a-real")
+  if(local MATCHES "^([89]|1[0-9])\\.([0-9])")
+    string(REPLACE "90" "90a" architectures "${CMAKE_MATCH_1}${CMAKE_MATCH_2}-real")
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "The GPUs to build for")
   enable_language(CUDA)
   set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 endif()

@@ -33,6 +33,7 @@ struct EngineInfo {
   std::string weight_formats;  // "BF16", or "BF16, F32"
   std::string dtype;
   std::string device;
+  bool on_gpu = false;
   int vocab_size = 0;
   int max_model_len = 0;
   int max_num_seqs = 0;

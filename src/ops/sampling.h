@@ -6,6 +6,7 @@
 
 namespace isobit {
 
+constexpr int kMaxVocabulary = 1 << 20;
 constexpr int kMaxTopLogprobs = 20;
 constexpr int32_t kNoToken = -1;
 constexpr int32_t kNoSlot = -1;
@@ -48,7 +49,7 @@ struct Sample {
 
 struct Sampling {
   const SampleRequest* requests;  // one per row
-  const LogitEdit* edits;
+  LogitEdit* edits;  // rows share none, and the op may overwrite them
   Sample* samples;  // one per row
   int32_t* last_sampled;
 };

@@ -32,7 +32,8 @@ struct Span {
 // must not depend on anything else in the step, nor on where earlier spans of its sequence were cut.
 //
 // A step with one row per span and no prompt span may be captured and replayed with other tokens, spans and pages.
-// So the launches for generated spans depend on the counts below and nothing more.
+// So the launches for generated spans depend on the counts below and nothing more. Earlier steps have
+// wholly ended before any op of a step begins, because a copy brings each Step to the device.
 struct Step {
   const Token* tokens;
   const Span* spans;

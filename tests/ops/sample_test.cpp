@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/random.h"
 #include "ops/op_test.h"
@@ -10,12 +12,15 @@ namespace {
 std::vector<Sample> sample(Rig& rig, const Floats& logits, std::vector<SampleRequest> requests,
                            const std::vector<LogitEdit>& edits = {}) {
   Floats rows;
+  std::vector<LogitEdit> own_edits;
   for (size_t i = 0; i < requests.size(); ++i) {
     rows.insert(rows.end(), logits.begin(), logits.end());
+    const auto first = edits.begin() + std::exchange(requests[i].first_edit, static_cast<int32_t>(own_edits.size()));
+    own_edits.insert(own_edits.end(), first, first + requests[i].edits);
     requests[i].slot = i == 1 ? kNoSlot : static_cast<int32_t>(i);
   }
   const Sampling sampling{.requests = rig.upload(requests),
-                          .edits = rig.upload(edits),
+                          .edits = rig.upload(own_edits),
                           .samples = reinterpret_cast<Sample*>(rig.poisoned(sizeof(Sample) * requests.size())),
                           .last_sampled = rig.upload(std::vector<int32_t>(requests.size(), -7))};
   rig.ops().sample(rig.matrix(rows, static_cast<int>(logits.size())), sampling);

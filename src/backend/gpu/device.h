@@ -9,6 +9,8 @@
 
 namespace isobit::gpu {
 
+constexpr int kCounters = 4096;
+
 struct Device {
   cudaStream_t stream;
   Dtype dtype;
@@ -16,12 +18,14 @@ struct Device {
   size_t max_shared_bytes;  // for one block
   bool overlaps_launches;   // programmatic dependent launch
   bool hopper;              // the kernels in hopper/ may be used
+  int* counters;  // kCounters of them, zero between kernels: a kernel that counts its blocks in resets what it used
 };
 
 struct Grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
+  int cluster_blocks = 1;  // along x; Hopper only
 };
 
 // Raises Error, naming `action`, unless the status is success.

@@ -12,6 +12,9 @@ namespace isobit::gpu {
 std::unique_ptr<Weight> pack(const Device& device, const WeightSource& source);
 void embed(const Device& device, const Step& step, const int32_t* last_sampled, const Weight& table, Matrix out);
 
+// The architecture that this GPU's kernels were compiled for, such as 90; 0 if the build has none for it.
+int compiled_architecture();
+
 // rows.cu
 size_t operand_bytes(int rows, int columns);
 void rms_norm(const Device& device, Matrix x, const int32_t* rows, const Norm& norm, Operand out);

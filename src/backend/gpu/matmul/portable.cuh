@@ -1,0 +1,216 @@
+// The matmul for every GPU: a pipeline of asynchronous copies that feeds warp-wide tensor-core instructions.
+#pragma once
+
+#include "backend/gpu/matmul/matmul.cuh"
+
+namespace isobit::gpu {
+
+struct PortableTile {
+  int row_warps;
+  int token_warps;
+  int strips;  // in a warp
+  int octets;  // in a warp
+  int blocks;  // in a stage
+  int stages;
+  // Warps that only copy. With few tokens a warp's walk over K is the critical path, so it must do nothing else.
+  int copy_warps;
+
+  constexpr int rows() const { return row_warps * strips * kStripRows; }
+  constexpr int tokens() const { return token_warps * octets * kOctet; }
+  constexpr int math_threads() const { return row_warps * token_warps * kWarp; }
+  constexpr int threads() const { return math_threads() + copy_warps * kWarp; }
+};
+
+template <Encoding kEncoding, PortableTile kTile>
+struct PortableMatmul {
+  using Math = Arithmetic<kEncoding>;
+  static constexpr int kRows = kTile.rows();
+  static constexpr int kTokens = kTile.tokens();
+  static constexpr int kBlocks = kTile.blocks;
+  static constexpr int kStages = kTile.stages;
+  static constexpr int kStrips = kTile.strips;
+  static constexpr int kOctets = kTile.octets;
+  static constexpr int kTokenWarps = kTile.token_warps;
+  static constexpr int kThreads = kTile.threads();
+  static constexpr int kMathThreads = kTile.math_threads();
+  static constexpr int kCopyThreads = kThreads > kMathThreads ? kThreads - kMathThreads : kThreads;
+  using Stage = MatmulStage<kEncoding, kRows, kTokens, kBlocks>;
+  using Sums = float[kStrips][kOctets][4];
+
+  union Shared {
+    struct {
+      Stage stages[kStages];
+      float scales[kStages][kBlocks][kTokens];
+    } pipeline;
+    float staging[kTokens][kStagingColumns<kRows>];
+  };
+
+  const Matmul& job;
+  Shared& shared;
+  int first_token = blockIdx.x * kTokens;
+  int first_strip = blockIdx.y * (kRows / kStripRows);
+  int copier = threadIdx.x - (kThreads - kCopyThreads);
+  int lane = threadIdx.x % kWarp;
+  int warp_strip = threadIdx.x / kWarp / kTokenWarps * kStrips;
+  int warp_token = threadIdx.x / kWarp % kTokenWarps * kOctets * kOctet;
+
+  template <int kPieces, typename Copy>
+  __device__ void share_out(Copy copy) const {
+#pragma unroll
+    for (int first = 0; first < kPieces; first += kCopyThreads) {
+      const unsigned piece = first + copier;
+      if (kPieces % kCopyThreads == 0 || piece < kPieces) copy(piece);
+    }
+  }
+
+  __device__ void copy_weights(int step) const {
+    constexpr int kPerBlock = kBlockBytes / 16;
+    constexpr int kPerStrip = kBlocks * kPerBlock;
+    auto* to = &shared.pipeline.stages[step % kStages].weights[0][0][0][0];
+    share_out<kRows / kStripRows * kPerStrip>([&](unsigned piece) {
+      if (step * kBlocks + piece % kPerStrip / kPerBlock >= job.weight.blocks) return;
+      copy_async(to + piece, job.weight.block(first_strip + piece / kPerStrip, step * kBlocks) + piece % kPerStrip * 16);
+    });
+  }
+
+  __device__ void copy_operand(int step) const {
+    constexpr int kPerToken = kGroupBytes / 16;
+    constexpr int kPerTerm = kTokens * kPerToken;
+    const int tokens = job.tokens - first_token;
+    auto* to = &shared.pipeline.stages[step % kStages].terms[0][0][0][0];
+    share_out<kBlocks * Math::kTerms * kPerTerm>([&](unsigned piece) {
+      const int block = step * kBlocks + piece / kPerTerm / Math::kTerms;
+      if (block >= job.weight.blocks || piece % kPerTerm / kPerToken >= tokens) return;
+      const std::byte* term = job.x.term(job.weight.group_of(block), piece / kPerTerm % Math::kTerms, first_token);
+      copy_async(to + piece * 16, term + piece % kPerTerm * 16);
+    });
+    if constexpr (Math::kScaled) {
+      share_out<kBlocks * kTokens / 4>([&](unsigned piece) {
+        const int index = piece * 4 / kTokens;
+        const int token = piece * 4 % kTokens;
+        if (step * kBlocks + index >= job.weight.blocks || token >= tokens) return;
+        copy_async(&shared.pipeline.scales[step % kStages][index][token],
+                   job.x.scale(job.weight.group_of(step * kBlocks + index), first_token + token));
+      });
+    }
+  }
+
+  __device__ void multiply_block(int slot, int block, Sums& sums) const {
+    const Stage& stage = shared.pipeline.stages[slot];
+    uint4 a[kStrips][kTilesPerBlock];
+#pragma unroll
+    for (int i = 0; i < kStrips * kTilesPerBlock; ++i) {
+      a[i % kStrips][i / kStrips] = stage.weights[warp_strip + i % kStrips][block][i / kStrips][lane];
+    }
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const int token = warp_token + octet * kOctet;
+      float fresh[kStrips][4] = {};
+#pragma unroll
+      for (int term = Math::kTerms - 1; term >= 0; --term) {
+#pragma unroll
+        for (int tile = 0; tile < kTilesPerBlock; tile += 2) {
+          const std::byte* row = stage.terms[block][term][token + lane % 8];
+          const uint4 b = load_matrices(row + OperandLayout::swizzled(lane, tile * 32 + lane / 8 * 16));
+#pragma unroll
+          for (int strip = 0; strip < kStrips; ++strip) {
+            auto& chain = Math::kScaled ? fresh[strip] : sums[strip][octet];
+            mma<typename Math::Element>(chain, a[strip][tile], {b.x, b.y});
+            mma<typename Math::Element>(chain, a[strip][tile + 1], {b.z, b.w});
+          }
+        }
+      }
+      if constexpr (Math::kScaled) {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          add_scaled(sums[strip][octet], fresh[strip], &shared.pipeline.scales[slot][block][token]);
+        }
+      }
+    }
+  }
+
+  __device__ void run() const {
+    const bool copies = copier >= 0;
+    const bool multiplies = threadIdx.x < kMathThreads;
+
+    // Weights need nothing from the previous kernel, so memory stays busy while it ends.
+    allow_next_kernel();
+    for (int step = 0; copies && step < kStages - 1; ++step) copy_weights(step);
+    await_previous_kernel();
+    for (int step = 0; copies && step < kStages - 1; ++step) {
+      copy_operand(step);
+      commit_copies();
+    }
+
+    Sums sums = {};
+    for (int step = 0; step * kBlocks < job.weight.blocks; ++step) {
+      await_copies<kStages - 2>();
+      __syncthreads();
+      if (copies) {
+        copy_weights(step + kStages - 1);
+        copy_operand(step + kStages - 1);
+        commit_copies();
+      }
+      if (!multiplies) continue;
+      const int left = job.weight.blocks - step * kBlocks;
+      if (kBlocks == 1 || left >= kBlocks) {
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) multiply_block(step % kStages, block, sums);
+      } else {
+#pragma unroll 1
+        for (int block = 0; block < left; ++block) multiply_block(step % kStages, block, sums);
+      }
+    }
+    if (multiplies) finish(sums);
+  }
+
+  __device__ void finish(const Sums& sums) const {
+    const auto result = [&](int strip) {
+      return StripResult<kEncoding, kOctets>(job, first_strip + warp_strip + strip, first_token + warp_token,
+                                             sums[strip]);
+    };
+    if (job.ending != Ending::kGate) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) result(strip).store();
+    } else if constexpr (kRows % kGatedRows == 0) {
+      const int first_row = first_strip * kStripRows;
+      sync_some(1, kMathThreads);
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        result(strip).template stage_gated<kOctets>(0, shared.staging, warp_token, first_row);
+      }
+      sync_some(1, kMathThreads);
+      flush_gated<kMathThreads, kRows>(job, shared.staging, kTokens, first_token, first_row);
+    }
+  }
+};
+
+template <typename Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads) portable_matmul(const __grid_constant__ Matmul job) {
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  Kernel{job, *reinterpret_cast<typename Kernel::Shared*>(shared_memory)}.run();
+}
+
+template <typename Kernel>
+void launch_portable(const Device& device, const Matmul& job) {
+  const dim3 tiles(ceil_div(job.tokens, Kernel::kTokens), ceil_div(job.weight.strips * kStripRows, Kernel::kRows));
+  launch(device, portable_matmul<Kernel>, {tiles, Kernel::kThreads, sizeof(typename Kernel::Shared)}, job);
+}
+
+template <Encoding kEncoding, PortableTile... kTiles>
+std::vector<MatmulKernel> portable_kernels_of() {
+  return {MatmulKernel{kTiles.rows(), kTiles.tokens(), 1, sizeof(typename PortableMatmul<kEncoding, kTiles>::Shared),
+                       false, launch_portable<PortableMatmul<kEncoding, kTiles>>}...};
+}
+
+template <Encoding kEncoding>
+std::vector<MatmulKernel> portable_kernels() {
+  using T = PortableTile;
+  constexpr bool kTwo = kEncoding == Encoding::kTwoHalves;
+  return portable_kernels_of<kEncoding,
+      T{1, 1, 1, 1, 4, 5, 2}, T{2, 1, 1, 1, 4, 4, 4}, T{2, 1, 1, 1, 4, 6, 4}, T{4, 1, 1, 1, 2, 5, 4}, T{8, 1, 1, 1, 1, 4, 4}, T{8, 1, 1, 1, 1, 6, 4},
+      T{2, 2, 1, 1, 4, 4, 4}, T{2, 2, 1, 2, 2, 6, 4}, T{2, 4, 1, 1, 4, 4, 4}, T{4, 2, 1, 2, 2, 4, 4}, T{4, 2, 2, 2, 1, 4, 4},
+      T{2, 4, 2, 2, 2, 3, 4}, T{4, 2, 2, 4, 1, 3, 0}, T{4, 2, 2, 8, 1, kTwo ? 2 : 3, 0}>();
+}
+
+}  // namespace isobit::gpu

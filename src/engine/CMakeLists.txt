@@ -1,0 +1,1 @@
+isobit_layer(engine PUBLIC isobit_base PRIVATE isobit_cpu isobit_gpu isobit_models isobit_scheduler isobit_text)

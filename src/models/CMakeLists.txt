@@ -1,0 +1,1 @@
+isobit_layer(models PUBLIC isobit_ops isobit_checkpoint)

@@ -1,0 +1,18 @@
+// Qwen3, which norms each head's query and key.
+#include "models/family.h"
+#include "models/layers.h"
+
+namespace isobit {
+namespace {
+
+void add_layer(const Scope& layer, LayerKind /*kind*/, Blocks& blocks) {
+  const bool bias = layer.config().attention_bias;
+  blocks.push_back(self_attention(layer, {.qkv_bias = bias, .output_bias = bias, .qk_norm = true}));
+  blocks.push_back(gated_mlp(layer));
+}
+
+}  // namespace
+
+const Family kQwen3{.name = "qwen3",  .add_layer = add_layer};
+
+}  // namespace isobit

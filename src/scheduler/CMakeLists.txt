@@ -1,0 +1,1 @@
+isobit_layer(scheduler PUBLIC isobit_base)
