@@ -1,0 +1,206 @@
+// What happens to one head of one token, before attention (norm, rope, encoding) and after it (gate, encoding).
+#pragma once
+
+#include <numbers>
+
+#include "backend/gpu/attention/cache.cuh"
+
+namespace isobit::gpu {
+
+// Before attention a run of lanes holds a head, and each lane this many of its dimensions.
+constexpr int kLaneDims = 8;
+template <typename Format>
+constexpr int kHeadLanes = Format::kDim / kLaneDims;
+
+template <typename Format>
+__device__ inline int lane_column() {
+  return threadIdx.x % kHeadLanes<Format> * kLaneDims;
+}
+
+// Gives zeros from `dim` on.
+template <int kCount>
+__device__ inline void load_dims(float (&values)[kCount], const float* head, int column, int dim) {
+  if (dim % 4 == 0) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 four = column + i < dim ? *reinterpret_cast<const float4*>(head + column + i) : float4{};
+      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = column + i < dim ? head[column + i] : 0;
+  }
+}
+
+// Norms and turns heads. Loading is a step of its own, so that a caller can have several heads in flight.
+template <typename Format>
+class HeadTurner {
+ public:
+  struct Head {
+    const float* source;
+    const float* rotation;
+    float values[kLaneDims];
+    float cosines[kLaneDims];
+    float sines[kLaneDims];
+  };
+
+  // Reads only weights.
+  __device__ HeadTurner(const Attention& layer, const Norm& norm, float gain)
+      : layer_(layer), norm_(norm), gain_(gain) {
+#pragma unroll
+    for (int i = 0; i < kLaneDims; ++i) scales_[i] = scale(column_ + i);
+  }
+
+  __device__ Head load(const float* source, int row) const {
+    Head head{source, layer_.rotations.row(row)};
+    load_dims(head.values, source, column_, dim());
+    if (turns_whole_lanes() && column_ < 2 * pairs()) {
+      const int pair = column_ < pairs() ? column_ : column_ - pairs();
+      load_dims(head.cosines, head.rotation + pair, 0, kLaneDims);
+      load_dims(head.sines, head.rotation + pairs() + pair, 0, kLaneDims);
+    }
+    return head;
+  }
+
+  // The whole warp calls this.
+  __device__ void turn(Head& head) const {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneDims; ++i) squares = fmaf(head.values[i], head.values[i], squares);
+    squares = lane_sum<kHeadLanes<Format>>(squares);
+    const float inverse = norm_.scale ? rsqrtf(fmaf(squares, inverse_dim_, norm_.epsilon)) : 1;
+#pragma unroll
+    for (int i = 0; i < kLaneDims; ++i) head.values[i] = head.values[i] * inverse * scales_[i];
+
+    if (turns_whole_lanes()) {
+      const int other_lane = threadIdx.x % kWarp + (partner(column_) - column_) / kLaneDims;
+#pragma unroll
+      for (int i = 0; i < kLaneDims; ++i) {
+        const float other = shuffle(head.values[i], other_lane);
+        if (column_ < 2 * pairs()) rotate(head.values[i], other, column_, head.cosines[i], head.sines[i]);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLaneDims; ++i) {
+        const int own = column_ + i;
+        if (own >= 2 * pairs()) continue;
+        const float* cosine = head.rotation + min(own, partner(own));
+        rotate(head.values[i], head.source[partner(own)] * inverse * scale(partner(own)), own, *cosine,
+               cosine[pairs()]);
+      }
+    }
+  }
+
+ private:
+  __device__ int dim() const { return layer_.shape.head_dim; }
+  __device__ int pairs() const { return layer_.rotations.columns >> 1; }
+  __device__ bool turns_whole_lanes() const { return pairs() % kLaneDims == 0; }
+  __device__ int partner(int column) const { return column < pairs() ? column + pairs() : column - pairs(); }
+  __device__ float scale(int column) const {
+    return norm_.scale && column < dim() ? norm_.scale[column] * gain_ : gain_;
+  }
+
+  __device__ void rotate(float& value, float other, int column, float cosine, float sine) const {
+    value = fmaf(value, cosine, other * (column < pairs() ? -sine : sine));
+  }
+
+  const Attention& layer_;
+  const Norm& norm_;
+  float gain_;
+  int column_ = lane_column<Format>();
+  float inverse_dim_ = __fdividef(1, dim());
+  float scales_[kLaneDims];
+};
+
+// Queries carry the score's scale, and log2(e) so that the softmax can use powers of two.
+template <typename Format>
+__device__ inline HeadTurner<Format> query_turner(const Attention& layer) {
+  return {layer, layer.query_norm, layer.score_scale * std::numbers::log2e_v<float>};
+}
+
+// Writes a head as one row of [group][term] planes of kRows rows, and its scale if it has one. The whole warp calls
+// this.
+template <typename Format, int kRows, int kTerms = Format::kTerms>
+__device__ inline void encode_head(float (&values)[kLaneDims], std::byte* planes, float* scales, int row) {
+  const int column = lane_column<Format>();
+  if constexpr (Format::kFloat32) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneDims; ++i) largest = fmaxf(largest, fabsf(values[i]));
+    const HalfScale scaling(lane_max<kHeadLanes<Format>>(largest));
+    if (column == 0) scales[row] = scaling.from_half;
+#pragma unroll
+    for (int i = 0; i < kLaneDims; ++i) values[i] *= scaling.to_half;
+  }
+  std::byte* first = planes + (column / kGroup * kTerms * kRows + row) * kGroupBytes +
+                     OperandLayout::swizzled(row, column % kGroup * 2);
+#pragma unroll
+  for (int term = 0; term < kTerms; ++term) {
+    const auto pair = [&](int i) { return take_term<typename Format::Element>(values[i], values[i + 1]); };
+    *reinterpret_cast<uint4*>(first + term * kRows * kGroupBytes) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+enum class Side : uint8_t { kKeys, kValues };
+
+template <typename Format>
+__device__ inline void store_in_page(float (&values)[kLaneDims], Side side, std::byte* page, int position) {
+  const int index = static_cast<int>(side);
+  encode_head<Format, kPageTokens>(values, page + index * Format::kPlanes * kPlaneBytes,
+                                   Format::scales(page) + index * kPageTokens, position % kPageTokens);
+}
+
+// Caches a row's key or value. The whole warp calls this with one side.
+template <typename Format>
+__device__ inline void append_head(const AttentionJob& job, const HeadTurner<Format>& key_turner, Side side, int row,
+                                   int kv_head, std::byte* page, int position) {
+  const AttentionShape& shape = job.layer.shape;
+  const float* input = job.projected.row(row) + kv_head * shape.head_dim;
+  typename HeadTurner<Format>::Head head;
+  if (side == Side::kKeys) {
+    head = key_turner.load(input + shape.key_column(), row);
+    key_turner.turn(head);
+  } else {
+    load_dims(head.values, input + shape.value_column(), lane_column<Format>(), shape.head_dim);
+  }
+  store_in_page<Format>(head.values, side, page, position);
+}
+
+// Where kCount results of one head go. Loads their gates when it is made.
+template <int kCount>
+class Outlet {
+ public:
+  Outlet() = default;
+
+  __device__ Outlet(const AttentionJob& job, int row, int head, int column) : row_(row), head_(head), column_(column) {
+    const int dim = job.layer.shape.head_dim;
+    if (job.layer.shape.gated) load_dims(gates_, job.query(row, head) + dim, column, dim);
+  }
+
+  // The whole warp calls this, as OperandLayout::store asks.
+  __device__ void write(const AttentionJob& job, float (&values)[kCount], bool present) const {
+    const AttentionShape& shape = job.layer.shape;
+    if (shape.gated) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] *= sigmoid(gates_[i]);
+    }
+    const int column = head_ * shape.head_dim + column_;
+    if (job.unencoded == nullptr) {
+      job.out.store(row_, column, values, present && column_ < shape.head_dim);
+    } else if (present) {
+      float* out = job.unencoded + int64_t{row_} * shape.output_columns() + column;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (column_ + i < shape.head_dim) out[i] = values[i];
+      }
+    }
+  }
+
+ private:
+  int row_;
+  int head_;
+  int column_;
+  float gates_[kCount];
+};
+
+}  // namespace isobit::gpu

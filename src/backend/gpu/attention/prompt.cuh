@@ -1,0 +1,268 @@
+// Attention for prompt rows. A block takes a tile of queries, which are the heads of one group at consecutive tokens,
+// and walks the pages of their KV head from the first. `Cores` moves the pages and multiplies planes:
+//
+//   acquire() and release() bracket the use of the next stage of the cache;
+//   multiply(results, start) calls `start`, whose score() and mix() calls have ended when it returns.
+#pragma once
+
+#include "backend/gpu/attention/heads.cuh"
+#include "backend/gpu/attention/softmax.cuh"
+#include "backend/gpu/attention/work.cuh"
+
+namespace isobit::gpu {
+
+constexpr int kWarpQueries = 16;
+constexpr int kSlabQueries = kPageTokens;  // so that queries have planes of the cache's size
+
+// A warp's 16 rows by 64 columns, as C tiles and as A tiles.
+using PlaneSums = float[kGroup / 8][4];
+using PlaneWeights = uint4[kPageTokens / 16];
+
+// Whether a product replaces the sums or is added to them.
+enum class Chain : bool { kStart, kContinue };
+
+// Consecutive planes that are copied together: one group in float32, otherwise all keys or all values.
+template <typename Format>
+struct CacheStage {
+  static constexpr int kPlanes = Format::kFloat32 ? Format::kTerms : Format::kPlanes;
+  static constexpr int kPerPage = 2 * Format::kPlanes / kPlanes;
+
+  std::byte planes[kPlanes][kPlaneBytes];
+};
+
+template <typename Format, int kQueries, int kStages>
+struct PromptShared {
+  // A page's scales come with its first stage and outlive it.
+  static constexpr int kScaleSlots = Format::kFloat32 ? kStages / 2 + 1 : 1;
+
+  union {
+    struct {
+      std::byte queries[kQueries / kSlabQueries][Format::kPlanes][kPlaneBytes];
+      CacheStage<Format> stages[kStages];
+    } inputs;
+    float results[kQueries][Format::kDim + 8];
+  };
+  float page_scales[kScaleSlots][Format::kScales];
+  float query_scales[kQueries];
+
+  __device__ float* scales_of(int page) { return page_scales[page % kScaleSlots]; }
+};
+
+template <typename Format>
+struct QueryTile {
+  int kv_head;
+  Span span;
+  int first;  // among the span's queries for this KV head
+  int count;
+  int pages;
+
+  // The latest tokens come first, because they take longest.
+  static __device__ QueryTile of_block(const AttentionJob& job, int queries) {
+    const Span* spans = job.step.spans + job.step.generated_spans;
+    const int kv_heads = job.layer.shape.kv_heads;
+    const auto [index, tile] =
+        PieceFinder().find((gridDim.x - 1 - blockIdx.x) / kv_heads, job.step.prompt_spans.size(),
+                           [&](int i) { return ceil_div(spans[i].rows * job.group_heads, queries); });
+    const Span span = spans[index];
+    const int count = min(queries, span.rows * job.group_heads - tile * queries);
+    const int last_position = span.position + (tile * queries + count - 1) / job.group_heads;
+    return {static_cast<int>(blockIdx.x % kv_heads), span, tile * queries, count,
+            ceil_div(VisibleKeys::from(last_position).end, kPageTokens)};
+  }
+
+  __device__ CachedHead<Format> cached(const AttentionJob& job) const { return {job, span, kv_head}; }
+};
+
+// One warp's 16 queries.
+template <typename Format, typename Cores>
+struct PromptWarp {
+  using Sums = PlaneSums[Format::kGroups];
+  static constexpr int kHeadsAtOnce = kWarp / kHeadLanes<Format>;
+  static constexpr int kHeadsInFlight = 4;
+
+  const AttentionJob& job;
+  const QueryTile<Format>& tile;
+  Cores& cores;
+  typename Cores::Shared& shared;
+
+  int lane = threadIdx.x % kWarp;
+  int first_query = shuffle(threadIdx.x / kWarp, 0) * kWarpQueries;
+  // Lane l knows the warp's query l % 16. Spare queries repeat the tile's last.
+  int span_query = tile.first + min(first_query + lane % kWarpQueries, tile.count - 1);
+  int lane_row = tile.span.first_row + span_query / job.group_heads;
+  int lane_head = tile.kv_head * job.group_heads + span_query % job.group_heads;
+
+  __device__ void prefetch_inputs(int first_column) const {
+    const float* head = job.query(lane_row, lane_head) + first_column;
+    constexpr int kLineFloats = kLineBytes / sizeof(float);
+    for (int column = lane / kWarpQueries * kLineFloats; column < job.layer.shape.head_dim; column += 2 * kLineFloats) {
+      prefetch(head + column);
+    }
+  }
+
+  // Calls start(query) for several of a lane's queries, then end(query, what start returned) for each.
+  template <typename Start, typename End>
+  __device__ void for_each_query(Start start, End end) const {
+#pragma unroll 1
+    for (int query = lane / kHeadLanes<Format>; query < kWarpQueries; query += kHeadsInFlight * kHeadsAtOnce) {
+      decltype(start(0)) started[kHeadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kHeadsInFlight; ++i) started[i] = start(query + i * kHeadsAtOnce);
+#pragma unroll
+      for (int i = 0; i < kHeadsInFlight; ++i) end(query + i * kHeadsAtOnce, started[i]);
+    }
+  }
+
+  __device__ void prepare_queries() const {
+    const HeadTurner<Format> turner = query_turner<Format>(job.layer);
+    const int slab = first_query / kSlabQueries;
+    prefetch_inputs(0);
+    for_each_query(
+        [&](int query) {
+          const int row = shuffle(lane_row, query);
+          return turner.load(job.query(row, shuffle(lane_head, query)), row);
+        },
+        [&](int query, auto& head) {
+          turner.turn(head);
+          encode_head<Format, kSlabQueries>(head.values, shared.inputs.queries[slab][0],
+                                            shared.query_scales + slab * kSlabQueries,
+                                            first_query % kSlabQueries + query);
+        });
+    cores.publish_queries();
+  }
+
+  __device__ RunningSoftmax<Format> softmax_of(int query) const {
+    const int position = tile.span.position + shuffle(lane_row, query) - tile.span.first_row;
+    return {VisibleKeys::from(position), shared.query_scales[first_query + query]};
+  }
+
+  // In float32 the small products come first, and each group's chain is summed outside the tensor cores.
+  __device__ void score(PlaneSums& scores) const {
+    const auto& queries = shared.inputs.queries[first_query / kSlabQueries];
+    if constexpr (Format::kFloat32) {
+#pragma unroll
+      for (int group = 0; group < Format::kGroups; ++group) {
+        const auto& keys = cores.acquire().planes;
+        PlaneSums fresh;
+        PlaneSums& chain = group == 0 ? scores : fresh;
+        cores.multiply(chain, [&] {
+          cores.score(chain, queries[2 * group], keys[1], Chain::kStart);
+          cores.score(chain, queries[2 * group + 1], keys[0], Chain::kContinue);
+          cores.score(chain, queries[2 * group], keys[0], Chain::kContinue);
+        });
+        cores.release();
+#pragma unroll
+        for (int i = 0; group > 0 && i < kGroup / 2; ++i) scores[i / 4][i % 4] += fresh[i / 4][i % 4];
+      }
+    } else {
+      const auto& keys = cores.acquire().planes;
+      cores.multiply(scores, [&] {
+#pragma unroll
+        for (int group = 0; group < Format::kGroups; ++group) {
+          cores.score(scores, queries[group], keys[group], group == 0 ? Chain::kStart : Chain::kContinue);
+        }
+      });
+      cores.release();
+    }
+  }
+
+  __device__ void mix(PlaneSums& weights, const float (&factors)[2], Sums& sums) const {
+    PlaneWeights terms[Format::kTerms];
+#pragma unroll
+    for (PlaneWeights& term : terms) {
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        const auto pair = [&](int i) {
+          float* two = weights[2 * step + i / 2] + i % 2 * 2;
+          return take_term<typename Format::Element>(two[0], two[1]);
+        };
+        term[step] = {pair(0), pair(1), pair(2), pair(3)};
+      }
+    }
+    if constexpr (Format::kFloat32) {
+#pragma unroll
+      for (PlaneSums& group : sums) {
+        const auto& values = cores.acquire().planes;
+        PlaneSums fresh;
+        cores.multiply(fresh, [&] {
+          cores.mix(fresh, terms[0], values[1], Chain::kStart);
+          cores.mix(fresh, terms[1], values[0], Chain::kContinue);
+          cores.mix(fresh, terms[0], values[0], Chain::kContinue);
+        });
+        cores.release();
+#pragma unroll
+        for (int i = 0; i < kGroup / 2; ++i) {
+          group[i / 4][i % 4] = fmaf(group[i / 4][i % 4], factors[i / 2 % 2], fresh[i / 4][i % 4]);
+        }
+      }
+    } else {
+      if (count_lanes(factors[0] != 1 || factors[1] != 1) > 0) {
+#pragma unroll
+        for (int i = 0; i < Format::kDim / 2; ++i) sums[i / 32][i / 4 % 8][i % 4] *= factors[i / 2 % 2];
+      }
+      const auto& values = cores.acquire().planes;
+      cores.multiply(sums, [&] {
+#pragma unroll
+        for (int group = 0; group < Format::kGroups; ++group) {
+          cores.mix(sums[group], terms[0], values[group], Chain::kContinue);
+        }
+      });
+      cores.release();
+    }
+  }
+
+  // Through shared memory, so that a lane has consecutive columns.
+  __device__ void finish(const Sums& sums, const RunningSoftmax<Format> (&softmax)[2]) const {
+    auto* results = shared.results + first_query;
+    cores.await_all_warps();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = __fdividef(softmax[half].unit(), softmax[half].total());
+#pragma unroll
+      for (int i = 0; i < Format::kDim / 8; ++i) {
+        const float* pair = sums[i / 8][i % 8] + 2 * half;
+        reinterpret_cast<float2&>(results[half * 8 + lane / 4][i * 8 + lane % 4 * 2]) = {pair[0] * factor,
+                                                                                         pair[1] * factor};
+      }
+    }
+    sync_warp();
+    const int column = lane_column<Format>();
+    for_each_query(
+        [&](int query) { return Outlet<kLaneDims>(job, shuffle(lane_row, query), shuffle(lane_head, query), column); },
+        [&](int query, const auto& outlet) {
+          float values[kLaneDims];
+          load_dims(values, results[query] + column, 0, kLaneDims);
+          outlet.write(job, values, first_query + query < tile.count);
+        });
+  }
+
+  __device__ void run() const {
+    constexpr int kPagesToPrefetchGates = 4;
+    prepare_queries();
+    RunningSoftmax<Format> softmax[] = {softmax_of(lane / 4), softmax_of(lane / 4 + 8)};
+    Sums sums = {};
+#pragma unroll 1
+    for (int page = 0; page < tile.pages; ++page) {
+      if (job.layer.shape.gated && page == max(0, tile.pages - kPagesToPrefetchGates)) {
+        prefetch_inputs(job.layer.shape.head_dim);
+      }
+      PlaneSums scores;
+      score(scores);
+      const KeyScales<Format, kPageTokens / kTileKeys> scales(shared.scales_of(page));
+      const float factors[] = {softmax[0].advance(scores, 0, page * kPageTokens, scales),
+                               softmax[1].advance(scores, 1, page * kPageTokens, scales)};
+      mix(scores, factors, sums);
+    }
+    finish(sums, softmax);
+  }
+};
+
+template <typename Cores>
+void launch_prompt_kernel(const Device& device, void (*kernel)(AttentionJob), const AttentionJob& job) {
+  int tiles = 0;
+  for (const Span& span : job.step.prompt_spans) tiles += ceil_div(span.rows * job.group_heads, Cores::kQueries);
+  launch(device, kernel, {dim3(tiles * job.layer.shape.kv_heads), Cores::kThreads, sizeof(typename Cores::Shared)},
+         job);
+}
+
+}  // namespace isobit::gpu

@@ -1,0 +1,111 @@
+// The prompt kernel for any GPU: all warps copy the next stage while they multiply this one.
+#include "backend/gpu/attention/launches.cuh"
+#include "backend/gpu/attention/prompt.cuh"
+
+namespace isobit::gpu {
+namespace {
+
+template <typename Format>
+class PortableCores {
+ public:
+  static constexpr int kQueries = kSlabQueries;
+  static constexpr int kThreads = kQueries / kWarpQueries * kWarp;
+  using Shared = PromptShared<Format, kQueries, 2>;
+  using Stage = CacheStage<Format>;
+
+  __device__ PortableCores(const AttentionJob& job, const QueryTile<Format>& tile, Shared& shared)
+      : shared_(shared), cached_(tile.cached(job)), pages_(tile.pages) {
+    request();
+  }
+
+  __device__ void publish_queries() const { sync_warp(); }
+  __device__ void await_all_warps() const { __syncthreads(); }
+
+  __device__ const Stage& acquire() {
+    await_copies<0>();
+    __syncthreads();
+    const Stage& stage = shared_.inputs.stages[1 - requested_ % 2];
+    request();
+    return stage;
+  }
+
+  __device__ void release() const {}
+
+  template <typename Results, typename Start>
+  __device__ void multiply(Results& /*results*/, Start start) const {
+    start();
+  }
+
+  __device__ void score(PlaneSums& sums, const std::byte* queries, const std::byte* keys, Chain chain) const {
+    PlaneWeights tiles;
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      tiles[step] = load_matrices(queries + threadIdx.x / kWarp * kWarpQueries * kGroupBytes + a_tile_offset(step));
+    }
+    product(sums, tiles, chain,
+            [&](int step, int pair) { return load_matrices(keys + pair * 16 * kGroupBytes + b_tiles_offset(step)); });
+  }
+
+  __device__ void mix(PlaneSums& sums, const PlaneWeights& weights, const std::byte* values, Chain chain) const {
+    product(sums, weights, chain, [&](int step, int pair) {
+      return load_matrices<true>(values + step * 16 * kGroupBytes + a_tile_offset(pair));
+    });
+  }
+
+ private:
+  template <typename LoadPair>
+  static __device__ void product(PlaneSums& sums, const PlaneWeights& a, Chain chain, LoadPair load_pair) {
+#pragma unroll
+    for (int i = 0; chain == Chain::kStart && i < kGroup / 2; ++i) sums[i / 4][i % 4] = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const uint4 b = load_pair(i / 4, i % 4);
+      mma<typename Format::Element>(sums[i % 4 * 2], a[i / 4], {b.x, b.y});
+      mma<typename Format::Element>(sums[i % 4 * 2 + 1], a[i / 4], {b.z, b.w});
+    }
+  }
+
+  __device__ void request() {
+    const int page = requested_ / Stage::kPerPage;
+    const int part = requested_ % Stage::kPerPage;
+    std::byte* stage = shared_.inputs.stages[requested_++ % 2].planes[0];
+    if (page >= pages_) return;
+    const int offset = threadIdx.x * 16;
+    const std::byte* source = cached_.page_of(page * kPageTokens) + offset;
+#pragma unroll
+    for (int byte = 0; byte < sizeof(Stage); byte += kThreads * 16) {
+      copy_async(stage + offset + byte, source + part * sizeof(Stage) + byte);
+    }
+    if (Format::kFloat32 && part == 0 && threadIdx.x < Format::kScales / 4) {
+      copy_async(shared_.scales_of(page) + threadIdx.x * 4, source + Format::kScalesOffset);
+    }
+    commit_copies();
+  }
+
+  Shared& shared_;
+  CachedHead<Format> cached_;
+  int pages_;
+  unsigned requested_ = 0;  // stages
+};
+
+template <typename Format>
+__global__ void __launch_bounds__(PortableCores<Format>::kThreads) attend(const __grid_constant__ AttentionJob job) {
+  using Cores = PortableCores<Format>;
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  auto& shared = *reinterpret_cast<typename Cores::Shared*>(shared_memory);
+  allow_next_kernel();
+  const auto tile = QueryTile<Format>::of_block(job, Cores::kQueries);
+  await_previous_kernel();
+  Cores cores(job, tile, shared);
+  PromptWarp<Format, Cores>{job, tile, cores, shared}.run();
+}
+
+}  // namespace
+
+void attend_prompts_portably(const Device& device, const AttentionJob& job) {
+  with_cache_format(device, job.layer.shape, [&]<typename Format>(Format) {
+    launch_prompt_kernel<PortableCores<Format>>(device, attend<Format>, job);
+  });
+}
+
+}  // namespace isobit::gpu

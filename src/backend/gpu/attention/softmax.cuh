@@ -1,0 +1,107 @@
+// The mask and the running softmax, on the C tiles of vendor.cuh: a row is a query, a column is a key.
+#pragma once
+
+#include "backend/gpu/attention/cache.cuh"
+
+namespace isobit::gpu {
+
+constexpr int kTileKeys = 8;
+
+// The keys that a query sees. Nothing else knows that attention is causal.
+struct VisibleKeys {
+  int end;
+
+  static constexpr VisibleKeys from(int position) { return {position + 1}; }
+  constexpr bool has(int key) const { return key < end; }
+  constexpr bool has_all(int first_key, int count) const { return has(first_key + count - 1); }
+};
+
+// The scales of the keys and values in a lane's columns of kTiles tiles.
+template <typename Format, int kTiles>
+struct KeyScales {
+  float2 keys[kTiles];
+  float2 values[kTiles];
+
+  // `first` is the scale of the first key, among those of its page.
+  __device__ explicit KeyScales(const float* first) {
+    if constexpr (Format::kFloat32) {
+      const float2* pairs = reinterpret_cast<const float2*>(first) + threadIdx.x % 4;
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        keys[tile] = pairs[tile * kTileKeys / 2];
+        values[tile] = pairs[(kPageTokens + tile * kTileKeys) / 2];
+      }
+    }
+  }
+};
+
+// One query's state, which the four lanes of its row share. Keys that it cannot see leave every bit of it as it was.
+template <typename Format>
+class RunningSoftmax {
+ public:
+  __device__ RunningSoftmax(VisibleKeys visible, float query_scale) : visible_(visible), query_scale_(query_scale) {}
+
+  // Turns the scores in the upper (0) or lower (1) half of the tiles into weights for the cached values. Returns the
+  // factor for the sum of weighted values so far.
+  template <int kTiles>
+  __device__ float advance(float (&tiles)[kTiles][4], int half, int first_key,
+                           const KeyScales<Format, kTiles>& scales) {
+    const auto each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) visit(tiles[i / 2][2 * half + i % 2], i);
+    };
+    const auto pick = [](const float2(&pairs)[kTiles], int i) { return i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y; };
+
+    if constexpr (Format::kFloat32) each([&](float& score, int i) { score *= pick(scales.keys, i) * query_scale_; });
+    if (!visible_.has_all(first_key, kTiles * kTileKeys)) {
+      const int lane_key = first_key + threadIdx.x % 4 * 2;
+      each(
+          [&](float& score, int i) { score = visible_.has(lane_key + i / 2 * kTileKeys + i % 2) ? score : -INFINITY; });
+    }
+
+    float highest = peak_;
+    each([&](float score, int) { highest = fmaxf(highest, score); });
+    highest = lane_max<4>(highest);
+    float factor = 1;
+    if (highest > peak_ + kSlack) factor = exp2_fast(peak_ - highest), peak_ = highest;
+    float sums[2] = {};
+    each([&](float& score, int i) {
+      score = exp2_fast(score - peak_);
+      sums[i % 2] = i < 2 ? score : sums[i % 2] + score;
+    });
+    total_ = fmaf(total_, factor, sums[0] + sums[1]);
+
+    if constexpr (Format::kFloat32) {
+      // A weight takes over its value's scale, and then needs one of its own to become float16 terms.
+      largest_ *= factor;
+      each([&](float& weight, int i) {
+        if (weight != 0) weight *= pick(scales.values, i);
+        largest_ = fmaxf(largest_, weight);
+      });
+      largest_ = lane_max<4>(largest_);
+      const HalfScale scaling(largest_);
+      each([&](float& weight, int) { weight *= scaling.to_half; });
+      factor = factor * unit_ * scaling.to_half;
+      unit_ = scaling.from_half;
+    }
+    return factor;
+  }
+
+  // The result is unit * sum / total, in which a key with the score `peak` has the weight 1.
+  __device__ float peak() const { return peak_; }
+  __device__ float unit() const { return unit_; }
+  __device__ float total() const { return lane_sum<4>(total_); }
+
+ private:
+  // The peak may trail the highest score by this much, so that most factors are 1 and can be skipped.
+  static constexpr float kSlack = Format::kFloat32 ? 0 : 6;
+
+  VisibleKeys visible_;
+  float query_scale_;
+  float peak_ = -0x1p127F;
+  float total_ = 0;  // of this lane's columns
+  float largest_ = 0;
+  float unit_ = 1;
+};
+
+}  // namespace isobit::gpu
