@@ -25,12 +25,14 @@ class Tokenizer::Encoder {
         prefix_ids_(spec.prefix_ids),
         suffix_ids_(spec.suffix_ids) {
     for (const AddedToken& token : spec.added_tokens) {
-      if (token.normalized) {
-        normalizers_.run({token.content}, [&](Piece piece) { normalized_tokens_.add(piece.text, token); });
-      } else {
-        verbatim_tokens_.add(token.content, token);
-      }
+      (token.normalized ? normalized_tokens_ : verbatim_tokens_).add(text_of(token), token);
     }
+  }
+
+  std::string text_of(const AddedToken& token) const {
+    std::string text = token.content;
+    if (token.normalized) normalizers_.run({token.content}, [&](Piece piece) { text = piece.text; });
+    return text;
   }
 
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const {
@@ -74,8 +76,8 @@ Tokenizer::Tokenizer(const TokenizerSpec& spec)
   }
   for (const AddedToken& token : spec.added_tokens) {
     if (token.id >= size()) tokens_.resize(token.id + 1);
-    tokens_[token.id] = {spec.byte_level ? token.content : read_sentencepiece(token.content, spec.byte_fallback),
-                         token.special};
+    const std::string text = encoder_->text_of(token);
+    tokens_[token.id] = {spec.byte_level ? text : read_sentencepiece(text, spec.byte_fallback), token.special};
   }
 }
 

@@ -1,5 +1,6 @@
 #include "text/jinja/evaluator.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -14,6 +15,8 @@
 
 namespace isobit::jinja {
 namespace {
+
+constexpr size_t kBytesPerStep = 64;
 
 struct Scope {
   std::shared_ptr<Scope> parent;
@@ -55,7 +58,6 @@ class Evaluator {
 
   // Reading or making a string or a list costs by its length.
   const Value& handled(const Value& value) {
-    constexpr size_t kBytesPerStep = 64;
     spend(value.is_string() ? value.string().size() / kBytesPerStep : value.list() ? value.length() / 4 : 0);
     return value;
   }
@@ -205,7 +207,7 @@ class Evaluator {
       case kCaptured:
         return std::exchange(captured_, {});
       case kAttribute:
-        return get_attribute(operand(0), expression.value);
+        return get_attribute(handled(operand(0)), expression.value);
       case kNot:
         return !operand(0).truthy();
       case kConditional:
@@ -226,7 +228,10 @@ class Evaluator {
     for (size_t i = 0; i < chain.names.size(); ++i) {
       if ((chain.kind == kAnd && !left.truthy()) || (chain.kind == kOr && left.truthy())) return left;
       Value right = evaluate(chain.operands[i + 1], scope);
-      if (chain.kind == kComparison && !holds(chain.names[i], left, handled(right))) return false;
+      if (chain.kind == kComparison) {
+        spend(std::min(left.extent().bytes, right.extent().bytes) / kBytesPerStep);
+        if (!holds(chain.names[i], left, handled(right))) return false;
+      }
       left = chain.kind == kArithmetic ? handled(calculate(chain.names[i], left, right)) : std::move(right);
     }
     return chain.kind == kComparison ? true : left;

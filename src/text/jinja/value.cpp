@@ -158,7 +158,7 @@ std::partial_ordering compare(const Value& left, const Value& right) {
   if (left.is_integer() && right.is_integer()) return left.integer() <=> right.integer();
   if (left.is_number() && right.is_number()) return left.number() <=> right.number();
   if (left.is_string() && right.is_string()) return left.string() <=> right.string();
-  if (left.list() && right.list()) {
+  if (left.list() && right.list() && left.list()->kind == right.list()->kind) {
     const Values& ours = left.list()->items;
     const Values& theirs = right.list()->items;
     const auto [our, their] = std::mismatch(ours.begin(), ours.end(), theirs.begin(), theirs.end());

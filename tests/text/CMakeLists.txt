@@ -1,0 +1,1 @@
+isobit_test(text isobit_text)
