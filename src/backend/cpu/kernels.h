@@ -1,0 +1,48 @@
+// The vectorized ops. Each is written once and compiled for every instruction set; a back end picks one table at load.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "backend/cpu/packed_weight.h"
+#include "backend/cpu/thread_pool.h"
+#include "ops/backend.h"
+
+namespace isobit::cpu {
+
+// out = x W^T + bias, or what the ending makes of it.
+struct Linear {
+  enum class Ending : uint8_t { kStore, kAdd, kGate };
+
+  Operand x;
+  const PackedWeight& weight;
+  Ending ending;
+  const float* bias = nullptr;
+  Matrix out{};
+  Operand gated{};  // in place of `out`, for kGate
+};
+
+using RmsNormKernel = void(ThreadPool& pool, Matrix x, const int32_t* rows, const Norm& norm, Operand out);
+using LinearKernel = void(ThreadPool& pool, const Linear& op);
+using AttentionKernel = void(ThreadPool& pool, const Step& step, const Attention& layer, bool float32_cache,
+                             Matrix projected, Operand out);
+using DeltaKernel = void(ThreadPool& pool, const Step& step, const GatedDelta& layer, Matrix projected, Operand out);
+// `scratch` has a row for each thread, twice as long as a row of logits.
+using SampleKernel = void(ThreadPool& pool, Matrix logits, const Sampling& sampling, Matrix scratch);
+
+struct Kernels {
+  std::string_view instruction_set;
+  int panel_width;
+  bool bf16_dot;
+  RmsNormKernel* rms_norm;
+  LinearKernel* linear;
+  AttentionKernel* attention;
+  DeltaKernel* gated_delta;
+  SampleKernel* sample;
+};
+
+// Those that this machine can run, best first.
+std::vector<Kernels> supported_kernels();
+
+}  // namespace isobit::cpu
