@@ -22,7 +22,7 @@ void respell(std::string& argument) {
   for (const std::string_view dash : {"\u2013", "\u2014", "\u2212"}) {
     const bool looks_like_flag = argument.find(' ') == std::string::npos && argument.find(dash) <= 1 &&
                                  (argument.starts_with(dash) || argument.starts_with('-'));
-    require(!looks_like_flag, "{} starts with a typographic dash (an en dash or the like). Retype it with hyphens",
+    require(!looks_like_flag, "{} starts with a typographic dash (an en dash or the like); retype it with hyphens",
             argument);
   }
   const auto name_end = std::ranges::find(argument, '=');
@@ -55,9 +55,9 @@ void add_foreign_flags(CLI::App& app, std::vector<std::string_view>& ignored) {
   for (const UnimplementedFlag& flag : kUnimplementedFlags) {
     const auto check = [&flag](const std::string& value) {
       const std::string_view name = flag.names.substr(0, flag.names.find(','));
-      require(!flag.harmless.empty(), "{} is not implemented, and ignoring it would change results. Leave it out",
+      require(!flag.harmless.empty(), "{} is not implemented, and ignoring it would change results; leave it out",
               name);
-      require(value == flag.harmless, "{} {} is not implemented. Leave it out, or use {}", name, value, flag.harmless);
+      require(value == flag.harmless, "{} {} is not implemented; leave it out, or use {}", name, value, flag.harmless);
     };
     app.add_option_function<std::string>(std::string(flag.names), check)->expected(0, 1)->group(kHidden);
   }
@@ -153,11 +153,11 @@ std::optional<Invocation> parse_arguments(std::vector<std::string> arguments) {
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
-    fail("{}. See isobit {}--help", error.what(), chosen.empty() ? "" : chosen.front()->get_name() + " ");
+    fail("{}; see isobit {}--help", error.what(), chosen.empty() ? "" : chosen.front()->get_name() + " ");
   }
   require(!invocation.engine.model.empty(),
-          "No model was given. Name a folder or a Hugging Face model after the command");
-  if (!ignored.empty()) report("notice", fmt::format("These flags have no effect here: {}", fmt::join(ignored, " ")));
+          "no model was given; name a folder or a Hugging Face model after the command");
+  if (!ignored.empty()) report("notice", fmt::format("these flags have no effect here: {}", fmt::join(ignored, " ")));
   return invocation;
 }
 

@@ -72,7 +72,7 @@ class Timeline {
     changed_.wait(lock, [&] { return finished_ == std::ssize(generated_); });
     require(error_.empty(), "{}", error_);
     require(closed_.has_value(),
-            "The {} sequences did not all decode together for {} steps. Raise --max-model-len or "
+            "the {} sequences did not all decode together for {} steps; raise --max-model-len or "
             "--max-num-batched-tokens, or lower --decode, --context or --decode-tokens",
             ids.size(), steps_);
     return {opened_, *closed_};
@@ -120,7 +120,7 @@ class Bench {
     const int64_t preemptions = engine_.stats().preemptions;
     const Window window = run_batch(batch, context, steps, max_tokens);
     require(engine_.stats().preemptions == preemptions,
-            "The cache of {} tokens cannot hold {} sequences. Lower --decode or --context", engine_.info().cache_tokens,
+            "the cache of {} tokens cannot hold {} sequences; lower --decode or --context", engine_.info().cache_tokens,
             batch);
     const auto tokens = static_cast<double>(window.closed.tokens - window.opened.tokens);
     const double keys = tokens * context + static_cast<double>(window.closed.positions - window.opened.positions);
@@ -220,9 +220,8 @@ void run(BenchCommand command, EngineOptions options) {
   Engine engine(options);
   report_engine(engine.info());
   if (command.prefill.empty() && command.decode.empty()) {
-    const bool on_cpu = engine.info().device.starts_with("cpu");
-    command.prefill = {on_cpu ? 512 : 2048};
-    command.decode = {1, on_cpu ? 8 : 32};
+    command.prefill = {engine.info().on_gpu ? 2048 : 512};
+    command.decode = {1, engine.info().on_gpu ? 32 : 8};
   }
   check_fit(command, engine.info());
 

@@ -76,7 +76,7 @@ std::string stream_answer(Engine& engine, Request request) {
   std::puts("");
   std::fflush(stdout);
   require(answer->last.finish != FinishReason::kError, "{}", answer->last.error);
-  if (answer->last.finish == FinishReason::kLength) report("notice", "The answer was cut off at the token limit");
+  if (answer->last.finish == FinishReason::kLength) report("notice", "the answer was cut off at the token limit");
   return answer->text;
 }
 
@@ -92,7 +92,7 @@ void run(const ChatCommand& command, const EngineOptions& options) {
   Json& messages = variables["messages"] = opening;
 
   Engine engine(options);
-  require(engine.info().has_tokenizer, "Chat needs a tokenizer, and this model has none. Name one with --tokenizer");
+  require(engine.info().has_tokenizer, "chat needs a tokenizer, and this model has none; name one with --tokenizer");
   SamplingParams sampling = command.sampling.over(engine.info().default_sampling);
   if (command.max_tokens) sampling.max_tokens = command.max_tokens;
   report_engine(engine.info());

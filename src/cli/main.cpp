@@ -11,7 +11,7 @@ int main(int argc, char** argv) {
     }
     return 0;
   } catch (const std::bad_alloc&) {
-    isobit::report("error", "Out of memory. Free some, or lower --max-total-tokens or --max-num-seqs");
+    isobit::report("error", "out of memory; free some, or lower --max-total-tokens or --max-num-seqs");
   } catch (const std::exception& error) {
     isobit::report("error", error.what());
   }

@@ -14,7 +14,7 @@ void run(const ServeCommand& command, const EngineOptions& options) {
   Engine engine(options);
   report_engine(engine.info());
   if (!server.is_loopback() && command.api_key.empty()) {
-    report("notice", "Anyone who can reach this machine can use the server. --api-key restricts it");
+    report("notice", "anyone who can reach this machine can use the server; --api-key restricts it");
   }
   const AccessPolicy access{command.api_key, command.allowed_origins, server.is_loopback()};
   server.run(make_service(engine, template_defaults, access), [&] { report("serving", server.url()); });

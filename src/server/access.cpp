@@ -1,8 +1,7 @@
 #include "server/access.h"
 
-#include <strings.h>
-
 #include <algorithm>
+#include <cctype>
 
 namespace isobit {
 namespace {
@@ -22,9 +21,9 @@ bool matches_secret(std::string_view given, std::string_view secret) {
 }
 
 std::string_view bearer_token(std::string_view authorization) {
-  constexpr std::string_view kScheme = "Bearer ";
-  const bool is_bearer =
-      authorization.size() >= kScheme.size() && strncasecmp(authorization.data(), kScheme.data(), kScheme.size()) == 0;
+  constexpr std::string_view kScheme = "bearer ";
+  const auto lower = [](unsigned char c) { return std::tolower(c); };
+  const bool is_bearer = std::ranges::equal(authorization.substr(0, kScheme.size()), kScheme, {}, lower);
   return is_bearer ? authorization.substr(kScheme.size()) : "";
 }
 
@@ -34,7 +33,7 @@ std::optional<HttpResponse> AccessPolicy::operator()(const HttpRequest& request,
   const std::string_view origin = request.header("origin");
   if (!origin.empty() && !is_own_origin(origin, request.header("host"), loopback)) {
     if (std::ranges::none_of(allowed_origins, [&](const auto& it) { return it == origin || it == "*"; })) {
-      throw HttpError(403, fmt::format("Pages from {:.200} may not use this server. See --allowed-origins", origin));
+      throw HttpError(403, fmt::format("pages from {:.200} may not use this server; see --allowed-origins", origin));
     }
     answer_headers["Access-Control-Allow-Origin"] = origin;
     answer_headers["Vary"] = "Origin";
@@ -47,7 +46,7 @@ std::optional<HttpResponse> AccessPolicy::operator()(const HttpRequest& request,
   if (!api_key.empty() && request.path != "/health" &&
       !matches_secret(bearer_token(request.header("authorization")), api_key)) {
     answer_headers["WWW-Authenticate"] = "Bearer";
-    throw HttpError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'");
+    throw HttpError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'");
   }
   return std::nullopt;
 }

@@ -103,7 +103,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void abort() {
     {
       const std::scoped_lock lock(mutex_);
-      if (!error_) error_ = "The request was aborted";  // spares wording an answer that nobody will read
+      if (!error_) error_ = "the request was aborted";  // spares wording an answer that nobody will read
     }
     for (const RequestId id : ids_) engine_.abort(id);
   }

@@ -173,19 +173,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void refuse_unreadable(error_code failure) {
     if (failure == http::error::body_limit) {
-      return refuse(413, fmt::format("The request's body is over the limit of {}", format_bytes(kMaxBodyBytes)));
+      return refuse(413, fmt::format("the request's body is over the limit of {}", format_bytes(kMaxBodyBytes)));
     }
     if (failure == http::error::header_limit) {
-      return refuse(431, fmt::format("The request's headers are over the limit of {} bytes", kMaxHeaderBytes));
+      return refuse(431, fmt::format("the request's headers are over the limit of {} bytes", kMaxHeaderBytes));
     }
     const bool malformed = failure.category() == make_error_code(http::error::bad_method).category() &&
                            failure != http::error::end_of_stream && failure != http::error::partial_message;
-    malformed ? refuse(400, fmt::format("The request is not valid HTTP: {}", failure.message())) : close();
+    malformed ? refuse(400, fmt::format("the request is not valid HTTP: {}", failure.message())) : close();
   }
 
   void refuse_unrouted() {
     const auto other = std::ranges::find(context_.service.routes, request_.path, &Route::path);
-    if (other == context_.service.routes.end()) return refuse(404, fmt::format("There is no route {}", request_.path));
+    if (other == context_.service.routes.end()) return refuse(404, fmt::format("there is no route {}", request_.path));
     state_.headers["Allow"] = other->method;
     refuse(405, fmt::format("{} takes {}, not {}", other->path, other->method, request_.method));
   }
@@ -369,7 +369,7 @@ HttpServer::HttpServer(const std::string& host, int port) : parts_(std::make_uni
     const auto v4 = std::find_if(found.begin(), found.end(), [](auto& it) { return it.endpoint().address().is_v4(); });
     parts_->acceptor = {parts_->context.io, (v4 == found.end() ? found.begin() : v4)->endpoint()};
   } catch (const boost::system::system_error& error) {
-    fail("Cannot listen on {} port {}: {}. Choose another --host or --port", host, port, error.code().message());
+    fail("cannot listen on {} port {}: {}; choose another --host or --port", host, port, error.code().message());
   }
 }
 
@@ -378,7 +378,7 @@ HttpServer::~HttpServer() = default;
 std::string HttpServer::url() const {
   const tcp::endpoint endpoint = parts_->acceptor.local_endpoint();
   const std::string host = endpoint.address().to_string();
-  return fmt::format("http://{}:{}", endpoint.address().is_v6() ? "[" + host + "]" : host, endpoint.port());
+  return fmt::format("http://{}:{}", endpoint.address().is_v6() ? fmt::format("[{}]", host) : host, endpoint.port());
 }
 
 bool HttpServer::is_loopback() const { return parts_->acceptor.local_endpoint().address().is_loopback(); }

@@ -17,6 +17,7 @@ namespace isobit::openai {
 namespace {
 
 constexpr int64_t kMaxChoices = 8192;
+constexpr size_t kMaxSettingEntries = 1 << 21;
 
 // Each field that is not implemented, with the values, besides null and empty ones, that ask for nothing.
 constexpr std::string_view kUnimplemented = R"({
@@ -58,16 +59,16 @@ std::string error_body(int status, std::string_view message) {
 void check_servable(const Engine& engine, const RequestFields& body) {
   const std::string& served = engine.info().model_name;
   if (const auto model = body.get<std::string>("model"); model && !model->empty() && *model != served) {
-    throw HttpError(404, fmt::format("The model '{:.200}' does not exist. This server has '{}'", *model, served));
+    throw HttpError(404, fmt::format("the model '{:.200}' does not exist; this server has '{}'", *model, served));
   }
   static const Json kHarmless = Json::parse(kUnimplemented);
   for (const auto& [key, harmless] : kHarmless.get_ref<const Json::object_t&>()) {
     const Json* value = body.find(key);
-    if (!value || *value == "" || (value->is_array() && value->empty())) continue;
+    if (!value || *value == Json("") || (value->is_array() && value->empty())) continue;
     // An empty schema still asks for JSON.
     if (value->empty() && !key.ends_with("json") && !key.ends_with("schema")) continue;
     require(std::find(harmless.begin(), harmless.end(), *value) != harmless.end(),
-            "{} is not implemented, and ignoring it would change the result. Leave it out", key);
+            "{} is not implemented, and ignoring it would change the result; leave it out", key);
   }
 }
 
@@ -78,7 +79,6 @@ Settings::Settings(const Engine& engine, const RequestFields& body, size_t promp
       usage_at_end(body.object("stream_options").get<bool>("include_usage").value_or(false)),
       usage_in_every_chunk(body.object("stream_options").get<bool>("continuous_usage_stats").value_or(false)) {
   const bool has_text = engine.info().has_tokenizer;
-  require(has_text || sampling.stop.empty(), "This model has no tokenizer, so use stop_token_ids in place of stop");
   sampling.detokenize &= has_text;
   sampling.prompt_logprobs = prompt_logprobs;
   return_token_ids = body.get<bool>("return_token_ids").value_or(false) || !sampling.detokenize;
@@ -86,8 +86,13 @@ Settings::Settings(const Engine& engine, const RequestFields& body, size_t promp
   require(prompt_logprobs.value_or(0) >= 0, "prompt_logprobs must not be negative");
   require(sampling.n >= 1, "n must be at least 1, not {}", sampling.n);
   const int64_t choices = static_cast<int64_t>(prompts) * sampling.n;
-  require(choices <= kMaxChoices, "The prompts times n come to {} choices, over the limit of {}. Split the request",
+  require(choices <= kMaxChoices, "the prompts times n come to {} choices, over the limit of {}; split the request",
           choices, kMaxChoices);
+  // Each prompt gets a copy of these.
+  size_t entries = sampling.logit_bias.size() + sampling.stop_token_ids.size() + sampling.stop.size();
+  for (const std::string& stop : sampling.stop) entries += stop.size();
+  require(prompts * entries <= kMaxSettingEntries,
+          "logit_bias, stop and stop_token_ids are too long to repeat for {} prompts; split the request", prompts);
 }
 
 Envelope::Envelope(const Engine& engine, Settings settings, Names names, std::span<const Request> requests)
@@ -111,6 +116,12 @@ std::string Envelope::whole(std::span<const Output> choices) {
 }
 
 std::string Envelope::events(const Output& news) {
+  if (started_[news.choice] || !opens_with_empty_chunk()) return chunk(news);
+  const std::string opening = chunk({.choice = news.choice, .prompt_tokens = news.prompt_tokens});
+  return opening + chunk(news);
+}
+
+std::string Envelope::chunk(const Output& news) {
   Json body = start_body(names_.chunk);
   add_choice(news, body);
   if (settings_.usage_at_end) body["usage"] = settings_.usage_in_every_chunk ? usage() : Json();

@@ -61,6 +61,7 @@ class Envelope : public Reply {
  protected:
   // Adds the route's own fields to a choice, and to the body or chunk around it.
   virtual void describe(const Output& output, bool is_first, Json& choice, Json& body) = 0;
+  virtual bool opens_with_empty_chunk() const { return false; }
 
   const Engine& engine() const { return engine_; }
   const Settings& settings() const { return settings_; }
@@ -72,6 +73,7 @@ class Envelope : public Reply {
   const std::vector<int32_t>& prompt_of(const Output& output) const;
 
  private:
+  std::string chunk(const Output& news);
   Json start_body(std::string_view object) const;
   void add_choice(const Output& output, Json& body);
   Json usage() const;

@@ -22,6 +22,9 @@ class ChatReply final : public Envelope {
     if (is_first && output.choice == 0) describe_prompt(output, body);
   }
 
+  // The official client would count the logprobs of a choice's first chunk twice.
+  bool opens_with_empty_chunk() const override { return true; }
+
   Json describe_tokens(std::span<const OutputToken> tokens) const {
     Json entries = Json::array();
     for (const OutputToken& token : tokens) {
@@ -65,7 +68,7 @@ Json read_message(const RequestFields& message) {
           "{} must be system, developer, user, assistant or tool, not '{:.40}'", message.name_of("role"), role);
   require(role == "assistant" || message.find("content"), "{} is required", message.name_of("content"));
   const Json* calls = message.find("tool_calls");
-  require(!calls || calls->empty(), "{} is not implemented. Leave it out", message.name_of("tool_calls"));
+  require(!calls || calls->empty(), "{} is not implemented; leave it out", message.name_of("tool_calls"));
   Json result = message.json();
   result.erase("tool_calls");
   result["role"] = role == "developer" ? "system" : role;  // most templates would drop or refuse it
@@ -77,7 +80,7 @@ Json read_message(const RequestFields& message) {
 
 std::vector<int32_t> encode_messages(const Engine& engine, const Json& defaults, const RequestFields& body) {
   for (const std::string_view key : {"echo", "add_special_tokens"}) {
-    require(!body.get<bool>(key).value_or(false), "{} is not implemented for messages. Leave it out", key);
+    require(!body.get<bool>(key).value_or(false), "{} is not implemented for messages; leave it out", key);
   }
   const Json& given = body.at("messages");
   require(given.is_array() && !given.empty(), "messages must be a list of at least one message");

@@ -33,7 +33,7 @@ std::map<int32_t, float> read_logit_bias(const RequestFields& biases) {
     int32_t id = 0;
     const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), id);
     require(error == std::errc() && end == key.data() + key.size(),
-            "The keys of logit_bias are token ids, not '{:.40}'", key);
+            "the keys of logit_bias are token ids, not '{:.40}'", key);
     by_id[id] = read_as<float>(bias, biases.name_of(key));
   }
   return by_id;
@@ -58,7 +58,7 @@ T read_as(const Json& value, std::string_view name) {
     return value.get<T>();
   } else {
     expect(value.is_array(), name, "a list", value);
-    const std::string item_name = fmt::format("Each item of {}", name);
+    const std::string item_name = fmt::format("each item of {}", name);
     T items;
     items.reserve(value.size());
     for (const Json& item : value) items.push_back(read_as<typename T::value_type>(item, item_name));
@@ -75,7 +75,7 @@ template std::vector<int> read_as(const Json&, std::string_view);
 template std::vector<std::string> read_as(const Json&, std::string_view);
 
 RequestFields::RequestFields(const Json& object, std::string name) : object_(object), name_(std::move(name)) {
-  expect(object.is_object(), name_.empty() ? "The request's body" : name_, "a JSON object", object);
+  expect(object.is_object(), name_.empty() ? "the request's body" : name_, "a JSON object", object);
 }
 
 const Json* RequestFields::find(std::string_view key) const {

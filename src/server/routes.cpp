@@ -22,7 +22,7 @@ Json list_models(const EngineInfo& info, int64_t started) {
 }
 
 Json check_health(const Engine& engine) {
-  if (!engine.stats().healthy) throw HttpError(503, "The device has failed. Restart the server");
+  if (!engine.stats().healthy) throw HttpError(503, "the device has failed; restart the server");
   return {{"status", "ok"}};
 }
 
@@ -94,7 +94,7 @@ Service make_service(Engine& engine, const Json& template_defaults, AccessPolicy
                               std::function<void(const RequestFields&, const ExchangePtr&)> handle) {
     return Route{"POST", path, Thread::kWorker,
                  [&engine, handle = std::move(handle)](const HttpRequest& request, const ExchangePtr& exchange) {
-                   const Json json = parse_json(request.body, "The request's body");
+                   const Json json = parse_json(request.body, "the request's body");
                    const RequestFields body(json);
                    openai::check_servable(engine, body);
                    handle(body, exchange);
