@@ -18,7 +18,7 @@ build_tools := .env/build/bin
 test_tools := .env/test/bin
 cpp_files = $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: all configure run test test-cpp test-python lint format clean
+.PHONY: all configure run test test-cpp test-python lint lint-layers lint-python lint-format lint-tidy format clean
 .NOTPARALLEL:
 
 all: configure
@@ -43,12 +43,20 @@ test-cpp: configure
 test-python: all .env/test.done
 	$(test_tools)/python -m pytest $(PYTEST_ARGS)
 
-lint: configure .env/test.done
+lint: lint-layers lint-python lint-format lint-tidy
+
+lint-layers: .env/test.done
 	$(test_tools)/python tools/check_layers.py src
+
+lint-python: .env/test.done
 	$(test_tools)/ruff format --check
 	$(test_tools)/ruff check
 	$(test_tools)/mypy --python-executable .env/installer/bin/python
-	@echo clang-format && $(test_tools)/clang-format --dry-run --Werror $(cpp_files)
+
+lint-format: .env/test.done
+	@$(test_tools)/clang-format --dry-run --Werror $(cpp_files)
+
+lint-tidy: configure .env/test.done
 	$(test_tools)/python tools/translate_commands.py build/compile_commands.json build/tidy/compile_commands.json
 	$(test_tools)/python $(test_tools)/run-clang-tidy -clang-tidy-binary $(test_tools)/clang-tidy -p build/tidy \
 	  -j$(JOBS) -quiet $(TIDY_FILES)

@@ -1,18 +1,38 @@
 """The markers gpu, hub and shared, which skip where the thing is absent, and the models that tests share."""
 
 import functools
+import json
 import os
+import re
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import pytest
 
-from program import REAL_MODEL, SHARED, has_gpu
+from program import REAL_MODEL, SHARED, StartError, serve
+from tiny_models import TINY_MODELS
 
 # transformers prefers these packages' kernels to its own code, and they compute float32 in TF32.
 sys.modules.update(fla=None, causal_conv1d=None)
 os.environ["USE_HUB_KERNELS"] = "NO"
+
+
+@functools.cache
+def gpu_obstacle():
+    """Why `--device cuda` cannot be used here, or None. Any other failure to start is left for the tests to show."""
+    with TemporaryDirectory() as folder, ExitStack() as server:
+        Path(folder, "config.json").write_text(json.dumps(TINY_MODELS["qwen3"].config))
+        try:
+            server.enter_context(
+                serve(folder, "--device", "cuda", "--load-format", "dummy", "--max-total-tokens", 1024)
+            )
+        except StartError as error:
+            found = re.search("no usable NVIDIA GPU|no CUDA support|needs Ampere or later", str(error))
+            return found and found[0]
+    return None
 
 
 @functools.cache
@@ -34,8 +54,8 @@ def require_hub():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_gpu():
-        pytest.skip("no NVIDIA GPU")
+    if item.get_closest_marker("gpu") and gpu_obstacle():
+        pytest.skip(gpu_obstacle())
     if item.get_closest_marker("shared") and not SHARED.is_dir():
         pytest.skip("no folder ../shared")
     if item.get_closest_marker("hub"):
@@ -55,7 +75,6 @@ def real_model():
 def tiny_model(tmp_path_factory):
     """Maps a name in TINY_MODELS to its folder, which has no tokenizer. Copy the folder before changing it."""
     from random_models import save_random_model
-    from tiny_models import TINY_MODELS
 
     @functools.cache
     def folder_of(name):

@@ -17,6 +17,7 @@ from random_models import model_class
 
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cudnn.allow_tf32 = False
+torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles a kernel for each length
 torch.set_num_threads(1)  # the models that run on the CPU are too small to gain from more
 
 

@@ -1,6 +1,5 @@
 """Runs the isobit program as a user would."""
 
-import functools
 import os
 import re
 import subprocess
@@ -67,20 +66,12 @@ def serve(model, *flags, env=None, log=None):
     try:
         yield address.result(TIMEOUT)
         assert process.poll() is None, f"the server ended by itself, with status {process.returncode}"
-    except BaseException:
-        print("The server printed:\n", *log, sep="")
+    except BaseException as error:
+        if not isinstance(error, StartError):
+            print("The server printed:\n", *log, sep="")
         raise
     finally:
         process.kill()
         process.wait()
         reader.join()
         process.stdout.close()
-
-
-@functools.cache
-def has_gpu():
-    """Asks the driver's own tool, so that a fault in our CUDA back end fails tests and does not skip them."""
-    try:
-        return "GPU 0" in subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
-    except FileNotFoundError:
-        return False

@@ -25,6 +25,13 @@ def test_logprobs_meet_the_error_table(tiny_model, report, device, name, dtype):
     assert all(row.holds() for row in rows), "\n".join(map(str, rows))
 
 
+def test_a_16_bit_cache_misses_the_bound_for_float32(tiny_model):
+    folder = tiny_model("qwen3_5")
+    rollouts = roll_out(folder, VOCAB_SIZE, "cpu", "bfloat16", step_tokens=200)
+    exact, peer = (score(Transformers(folder, dtype), rollouts) for dtype in ("float64", "float32"))
+    assert not any(row.holds() for row in compare(rollouts, "float32", exact, peer))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_alternatives_ranks_and_greedy_picks_are_the_oracles(tiny_model, device):
     folder = tiny_model("qwen3_5")

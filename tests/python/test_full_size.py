@@ -1,14 +1,18 @@
-"""The error table at the full shape of Qwen3.5-4B, with random weights. Takes 45 GB on the GPU and 9 GB on disk."""
+"""The error table at the full shape of Qwen3.5-4B, with random weights. Takes 50 GB on the GPU and 9 GB on disk."""
 
+import copy
 import gc
+import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from error_table import PROMPT_LENGTHS, compare, roll_out, score
 from oracle import Transformers
+from program import SHARED
 from random_models import save_random_model
 from tiny_models import Recipe, qwen3_5_config
 
@@ -47,6 +51,14 @@ CUT_DOWN = QWEN3_5_4B | {
     "linear_num_value_heads": 2,
 }
 DTYPES = ["float32", "bfloat16"]
+
+
+@pytest.mark.shared
+def test_the_shape_is_the_released_one():
+    released = json.loads((SHARED / "models/Qwen3.5-4B/config.json").read_text())["text_config"]
+    config = AutoConfig.for_model(**qwen3_5_config(tied=True, **copy.deepcopy(QWEN3_5_4B))).text_config.to_dict()
+    assert set(QWEN3_5_4B) <= set(released)
+    assert [key for key in released if config.get(key) not in (released[key], None)] == []
 
 
 def release_device_memory():

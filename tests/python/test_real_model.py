@@ -6,6 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from completions import SMALL_CACHE
 from program import DEVICES, REAL_MODEL, serve
 
+openai = pytest.importorskip("openai")
+
 MAX_TOKENS = 48
 CHATS = [
     [{"role": "user", "content": "What is the capital of France?"}],
@@ -36,7 +38,6 @@ def expected(real_model):
 @pytest.mark.hub
 @pytest.mark.parametrize("device", DEVICES)
 def test_greedy_float32_chat_equals_transformers(expected, device):
-    openai = pytest.importorskip("openai")
     with serve(REAL_MODEL, "--device", device, "--dtype", "float32", *SMALL_CACHE) as address:
         client = openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0)
         for messages, (text, finish_reason, prompt_tokens, completion_tokens) in zip(CHATS, expected, strict=True):

@@ -36,7 +36,6 @@ TINY_MODELS = {
             "num_key_value_heads": 5,
             "head_dim": 24,
             "attention_bias": True,
-            "mlp_bias": True,
             "rms_norm_eps": 1e-3,
             "tie_word_embeddings": False,
             # Some frequencies are kept, some are scaled and some are blended.
