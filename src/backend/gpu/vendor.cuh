@@ -51,6 +51,17 @@ __device__ inline void sync_some(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts a block in, and tells whether it is the last of `blocks`, which leaves the counter at zero. One thread calls
+// this between two __syncthreads; the last block then sees what the others wrote before.
+__device__ inline bool arrives_last(int* counter, int blocks) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(blocks - 1)
+               : "memory");
+  return before == blocks - 1;
+}
+
 // Copies of 16 bytes from global to shared memory, in the background.
 
 __device__ inline uint32_t shared_address(const void* pointer) {
