@@ -43,6 +43,8 @@ __device__ inline T block_sum(T value) {
 // Within 2 ulps, and 0 once the exponential overflows.
 __device__ inline float sigmoid(float x) { return __fdividef(1.0F, 1.0F + expf(-x)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
+// A quarter of the instructions. Its relative error grows by an ulp for each unit of -x, where the value fades.
+__device__ inline float silu_fast(float x) { return x * reciprocal_fast(1 + exp2_fast(x * -1.44269504F)); }
 
 // A power of two that moves a group of values to the top of float16's range, and its inverse.
 struct HalfScale {

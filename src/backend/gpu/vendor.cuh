@@ -83,6 +83,13 @@ __device__ inline void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Asks for a multiple of 16 bytes to be brought into L2. Only GPUs that overlap launches gain from it.
+__device__ inline void prefetch_range(const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
 // *out += pair, with no round trip. Only one thread may add to a place, or the order of the sums would vary.
 __device__ inline void add_without_waiting(float* out, float2 pair) {
 #if __CUDA_ARCH__ >= 900
@@ -101,6 +108,13 @@ __device__ inline float exp2_fast(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+// Within 1 ulp; results below 2^-126 are 0.
+__device__ inline float reciprocal_fast(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
 }
 
 // Pairs of 16-bit numbers in one register.
