@@ -86,9 +86,11 @@ void add_flags(CLI::App& app, ServeCommand& serve) {
   }
   app.add_option("--allowed-origins", serve.allowed_origins, "Web origins whose pages may call the server, or *")
       ->delimiter(',')
-      ->transform([](std::string origin) {  // vLLM takes a JSON list
-        std::erase_if(origin, [](char c) { return c == '"' || c == ' '; });
-        return origin;
+      ->allow_extra_args(false)
+      ->take_all()
+      ->transform([](const std::string& origin) {  // vLLM takes a JSON list
+        const size_t start = origin.find('"') + 1;
+        return start == 0 ? origin : origin.substr(start, origin.rfind('"') - start);
       });
   add_template_variables(app, serve.template_variables);
 }

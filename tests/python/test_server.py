@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -177,6 +178,18 @@ def test_many_streams_at_once(address, expected):
         assert all(ids_of(receive(connection)[1]) == expected for connection in connections)
 
 
+def test_an_engine_error_reaches_the_client(tiny_model, tmp_path):
+    shutil.copytree(tiny_model("qwen3"), tmp_path, dirs_exist_ok=True)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-2] + b"\xff\xff")  # a NaN in the last norm
+    with serve(tmp_path, *SMALL_CACHE) as address, connect(address) as connection:
+        connection.sendall(post(SHORT | {"n": 2}))
+        status, body = receive(connection)
+        assert (status, json.loads(body)["error"]["type"]) == (500, "server_error")
+        connection.sendall(post(SHORT | {"n": 2, "stream": True}))
+        assert receive(connection) == (200, b"data: %s\n\ndata: [DONE]\n\n" % body)
+
+
 def test_only_the_servers_own_pages_may_call_it(address):
     assert fetch(address, "/v1/models", Origin=address).status_code == 200
     for origin in ("https://example.com", "null", "http://127.0.0.1:1"):
@@ -187,7 +200,8 @@ def test_only_the_servers_own_pages_may_call_it(address):
 def test_api_key_allowed_origins_and_a_quiet_log(model):
     log = []
     origin = "https://example.com"
-    with serve(model, "--api-key", "sesame", "--allowed-origins", f'["{origin}"]', *SMALL_CACHE, log=log) as address:
+    origins = json.dumps(["http://localhost:3000", origin])
+    with serve(model, "--api-key", "sesame", "--allowed-origins", origins, *SMALL_CACHE, log=log) as address:
         for wrong in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "Bearer sesamesesame"}):
             assert fetch(address, "/server_info", **wrong).status_code == 401
         assert fetch(address, "/health").status_code == 200
