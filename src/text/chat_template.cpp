@@ -81,7 +81,7 @@ std::string run(const Program& program, const ChatTemplate::Strings& special_tok
 // The field of the last message that is to be continued, if any.
 std::optional<std::string> continued_field(const Json& variables) {
   const Json option = variables.value("continue_final_message", Json());
-  if (option.is_string() && option != "") return option.get<std::string>();
+  if (option.is_string() && !option.get_ref<const std::string&>().empty()) return option.get<std::string>();
   return option == true ? std::optional<std::string>("content") : std::nullopt;
 }
 

@@ -60,11 +60,11 @@ std::unique_ptr<Tokenizer> load_and_check(const std::string& family) {
   for (const Json& item : cases) {
     const Ids ids = item["ids"];
     EXPECT_EQ(tokenizer->encode(item["text"].get<std::string>(), false), ids) << item["text"];
-    EXPECT_EQ(tokenizer->decode(ids), item["decoded"]);
+    EXPECT_EQ(tokenizer->decode(ids), item["decoded"].get<std::string>());
     TextStream stream(*tokenizer, {.skip_special_tokens = false});
     std::string streamed;
     for (const int32_t id : ids) streamed += stream.push(id);
-    EXPECT_EQ(streamed + stream.finish(), item["decoded"]);
+    EXPECT_EQ(streamed + stream.finish(), item["decoded"].get<std::string>());
   }
   for (const char* unit : {"a", " ", "\n", "7", "ก้"}) {
     const std::string text = repeat(unit, 200'000);

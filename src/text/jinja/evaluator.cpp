@@ -57,7 +57,7 @@ class Evaluator {
   }
 
   // Reading or making a string or a list costs by its length.
-  const Value& handled(const Value& value) {
+  Value handled(Value value) {
     spend(value.is_string() ? value.string().size() / kBytesPerStep : value.list() ? value.length() / 4 : 0);
     return value;
   }

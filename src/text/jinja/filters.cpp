@@ -78,7 +78,7 @@ Value tojson(const Value& value, const Arguments& arguments) {
   JsonStyle style{.ensure_ascii = given[0].truthy(), .sort_keys = given[3].truthy()};
   if (!or_default(given[1], nullptr).is_none()) {
     style.indent = indentation(given[1]);
-    style.item_separator = ",";
+    style.item_separator = ',';
   }
   if (given[2].truthy()) {
     style.item_separator = get_item(given[2], 0).string();
@@ -101,7 +101,7 @@ Value float_filter(const Value& value, const Arguments& arguments) {
 }
 
 Value int_filter(const Value& value, const Arguments& arguments) {
-  const Value otherwise = or_default(arguments.bind({"default"})[0], 0);
+  Value otherwise = or_default(arguments.bind({"default"})[0], 0);
   if (value.is_integer()) return value.integer();
   if (const auto exact = value.is_string() ? parse<int64_t>(value.string()) : std::nullopt) return *exact;
   const std::optional<double> number = to_number(value);
