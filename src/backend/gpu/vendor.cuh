@@ -117,13 +117,6 @@ __device__ inline float reciprocal_fast(float x) {
   return reciprocal;
 }
 
-// Within 1 ulp; likewise.
-__device__ inline float reciprocal_fast(float x) {
-  float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
-  return reciprocal;
-}
-
 // Pairs of 16-bit numbers in one register.
 
 template <typename Element>
