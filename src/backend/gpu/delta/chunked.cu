@@ -62,57 +62,76 @@ struct Strip {
   int heads;  // how many value heads, from `head` on, keep these inputs
 };
 
-// Tokens past the span's end repeat its last input.
+// Tokens past the span's end repeat its last input, and channels past the part's end come out as zeros.
 template <bool kUsual>
 __device__ __forceinline__ void convolve(const Call& call, const Strip& strip, float (&out)[kStripTokens][4]) {
   constexpr int kTaps = kUsual ? kUsualTaps : kMaxConvTaps;
   const int taps = kUsual ? kUsualTaps : call.layer.shape.conv_taps;
   const Span& span = strip.span;
-  const float* first_input = call.projected.row(span.first_row) + strip.input_column;
+  const int first_token = min(strip.first_token, span.rows - 1);
+  const float* first_input = call.projected.row(span.first_row + first_token) + strip.input_column;
+  // In the usual layer, zero weights alone see to the missing channels.
+  const int channels = kUsual ? 4 : strip.channels;
 
-  float inputs[kTaps - 1 + kStripTokens][4];
-#pragma unroll
-  for (int i = 0; i < kTaps - 1 + kStripTokens; ++i) {
-    const int token = min(strip.first_token + i - (kTaps - 1), span.rows - 1);
-    const float* from = first_input + int64_t{token} * call.projected.columns;
-    bool present = true;
-    if (i < kTaps - 1) {
-      if (token < 0) from = call.slots.history(span.slot, strip.head, span.position + token) + strip.history_column;
-      present = i >= kTaps - taps && span.position + token >= 0;
-    }
-    load_four<kUsual>(from, present ? strip.channels : 0, inputs[i]);
-  }
+  float weights[4][kTaps];
 #pragma unroll
   for (int channel = 0; channel < 4; ++channel) {
     const float* from = call.layer.conv + (strip.input_column + channel + 1) * taps - kTaps;
-    float weights[kTaps];
     if constexpr (kUsual) {
-      load_four<true>(from, strip.channels, weights);
+      load_four<true>(from, strip.channels, weights[channel]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kTaps; ++i) weights[i] = channel < strip.channels && i >= kTaps - taps ? from[i] : 0;
+      for (int i = 0; i < kTaps; ++i) weights[channel][i] = channel < channels && i >= kTaps - taps ? from[i] : 0;
     }
+  }
+  float inputs[kTaps - 1 + kStripTokens][4];
+  const float* history = call.slots.history(span.slot, strip.head, 0) + strip.history_column;
 #pragma unroll
-    for (int token = 0; token < kStripTokens; ++token) {
-      float sum = inputs[token][channel] * weights[0];
+  for (int back = kTaps - 1; back > 0; --back) {
+    const int position = span.position + first_token - back;
+    const float* from =
+        back <= first_token ? first_input - back * call.projected.columns : history + call.slots.ring_offset(position);
+    load_four<kUsual>(from, back < taps && position >= 0 ? channels : 0, inputs[kTaps - 1 - back]);
+  }
 #pragma unroll
-      for (int i = 1; i < kTaps; ++i) sum = fmaf(inputs[token + i][channel], weights[i], sum);
-      out[token][channel] = silu(sum);
+  for (int i = 0; i < kStripTokens; ++i) {
+    const int offset = min(i, span.rows - 1 - first_token) * call.projected.columns;
+    load_four<kUsual>(first_input + offset, channels, inputs[kTaps - 1 + i]);
+  }
+
+#pragma unroll
+  for (int token = 0; token < kStripTokens; ++token) {
+#pragma unroll
+    for (int channel = 0; channel < 4; ++channel) {
+      float sum = inputs[token][channel] * weights[channel][0];
+#pragma unroll
+      for (int i = 1; i < kTaps; ++i) sum = fmaf(inputs[token + i][channel], weights[channel][i], sum);
+      out[token][channel] = silu_fast(sum);
     }
   }
 }
 
-// For the span's first strip, which is the only reader of the old history.
+// Copies the span's last inputs to the history. This falls to the span's first strip, the old history's only reader.
+template <bool kUsual>
 __device__ void save_history(const Call& call, const Strip& strip) {
+  constexpr int kMaxKept = (kUsual ? kUsualTaps : kMaxConvTaps) - 1;
   const Span& span = strip.span;
-  for (int token = max(span.rows - call.layer.shape.conv_taps + 1, 0); token < span.rows; ++token) {
-    float inputs[4];
-    load_four<false>(call.projected.row(span.first_row + token) + strip.input_column, strip.channels, inputs);
-    for (int head = strip.head; head < strip.head + strip.heads; ++head) {
-      float* to = call.slots.history(span.slot, head, span.position + token) + strip.history_column;
+  const int kept = min(call.layer.shape.conv_taps - 1, span.rows);
+  float inputs[kMaxKept][4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i < strip.channels) to[i] = inputs[i];
+  for (int i = 0; i < kMaxKept; ++i) {
+    const float* from = call.projected.row(span.first_row + span.rows - 1 - i) + strip.input_column;
+    load_four<kUsual>(from, i < kept ? strip.channels : 0, inputs[i]);
+  }
+#pragma unroll 1
+  for (int head = strip.head; head < strip.head + strip.heads; ++head) {
+    float* history = call.slots.history(span.slot, head, 0) + strip.history_column;
+#pragma unroll
+    for (int i = 0; i < kMaxKept; ++i) {
+      float* to = history + call.slots.ring_offset(span.position + span.rows - 1 - i);
+#pragma unroll
+      for (int channel = 0; channel < 4; ++channel) {
+        if (i < kept && channel < strip.channels) to[channel] = inputs[i][channel];
       }
     }
   }
@@ -159,8 +178,8 @@ __global__ void __launch_bounds__(kPrepareThreads, kUsual ? 4 : 3)
   const int strip_token = warp % 2 * kStripTokens;
   const Strip strip{.span = span,
                     .first_token = first_token + strip_token,
-                    .input_column = part.input_column + channel,
-                    .history_column = part.history_column + channel,
+                    .input_column = part.input_column + (channel < part.width ? channel : 0),
+                    .history_column = part.history_column + (channel < part.width ? channel : 0),
                     .channels = part.width - channel,
                     .head = head,
                     .heads = has_values ? 1 : call.heads_per_key};
@@ -190,7 +209,7 @@ __global__ void __launch_bounds__(kPrepareThreads, kUsual ? 4 : 3)
       if (token < count) store_terms<Math>(x, factor, chunks.queries_and_keys(key_head, first_row + token) + piece);
     }
   }
-  if (strip.first_token == 0) save_history(call, strip);
+  if (strip.first_token == 0) save_history<kUsual>(call, strip);
   if (has_values) return;
 
   __syncthreads();
@@ -199,7 +218,7 @@ __global__ void __launch_bounds__(kPrepareThreads, kUsual ? 4 : 3)
   // Neighbouring blocks start at different warps, to spread the work over the multiprocessor's four quarters.
   for (int solved = head + (warp + 2 * (chunk + key_head)) % kSolveWarps; solved < head + call.heads_per_key;
        solved += kSolveWarps) {
-    const float log_decay = call.log_decay(solved, gates[shape.a_column() + solved]);
+    const float log_decay = DecayRate(call.layer, solved).log_decay(gates[shape.a_column() + solved]);
     const float beta = sigmoid(gates[shape.b_column() + solved]);
     solve(products, lane < count ? log_decay : 0, lane < count ? beta : 0, chunks, solved, first_row, count);
   }
@@ -252,7 +271,7 @@ __global__ void __launch_bounds__(kFinishThreads) finish(const Call call, const 
     float scales[8];
     load_floats(call.layer.output_norm.scale, column, scales);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) outputs[i] *= inverse_rms * scales[i] * silu(z[i]);
+    for (int i = 0; i < 8; ++i) outputs[i] *= inverse_rms * scales[i] * silu_fast(z[i]);
     call.out.store(row, head, column, outputs, row == own_row);
   }
 }

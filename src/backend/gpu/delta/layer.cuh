@@ -27,24 +27,41 @@ struct Slots : States {
     slot_floats = round_up(history_offset + shape.value_heads * ring * head_channels, kAlignment / sizeof(float));
   }
 
+  constexpr int ring_offset(int position) const { return (position & (ring - 1)) * head_channels; }
   constexpr float* history(int slot, int head, int position) const {
-    return data + slot * slot_floats + history_offset + (head * ring + (position & (ring - 1))) * head_channels;
+    return data + slot * slot_floats + history_offset + head * ring * head_channels + ring_offset(position);
   }
 };
 
-// The queries, keys or values that one value head reads.
+// The queries, keys, values or gates that one value head reads.
 struct Part {
-  enum Kind : int { kQuery, kKey, kValue };
+  enum Kind : int { kQuery, kKey, kValue, kGate };
 
   int input_column;
   int history_column;
   int width;
 
   constexpr Part(const DeltaShape& shape, int kind, int key_head, int value_head)
-      : input_column(kind * shape.key_column() +
-                     (kind == kValue ? value_head * shape.value_dim : key_head * shape.key_dim)),
+      : input_column(kind < kValue
+                         ? (kind * shape.key_heads + key_head) * shape.key_dim
+                         : shape.value_column() + ((kind - kValue) * shape.value_heads + value_head) * shape.value_dim),
         history_column(kind * shape.key_dim),
-        width(kind == kValue ? shape.value_dim : shape.key_dim) {}
+        width(kind < kValue ? shape.key_dim : shape.value_dim) {}
+};
+
+class DecayRate {
+ public:
+  __device__ DecayRate(const GatedDelta& layer, int head)
+      : rate_(expf(layer.a_log[head])), bias_(layer.dt_bias[head]) {}
+
+  __device__ float log_decay(float a) const {
+    const float x = a + bias_;
+    return -rate_ * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
+  }
+
+ private:
+  float rate_;
+  float bias_;
 };
 
 // Takes the finished heads: straight into the operand if they are whole groups of it, or else into a matrix that the
@@ -79,11 +96,6 @@ struct Call {
   Output out;
   int heads_per_key;
   float query_scale;
-
-  __device__ float log_decay(int head, float a) const {
-    const float x = a + layer.dt_bias[head];
-    return -expf(layer.a_log[head]) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
-  }
 
   __device__ static float inverse_length(float squares) { return rsqrtf(squares + GatedDelta::kUnitLengthEpsilon); }
 

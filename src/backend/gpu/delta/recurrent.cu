@@ -1,17 +1,22 @@
 // The whole op, token by token, in one launch and all in float32. A block takes one value head of one span.
+//
+// A slot was last written in an earlier step, so it is read, and the convolution all but finished, while the previous
+// kernel still runs. What remains after the wait is one load for each input and two barriers.
 #include "backend/gpu/delta/layer.cuh"
 
 namespace isobit::gpu::delta {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
+// A head of up to this many keys and values stays in registers. Larger ones are taken in tiles.
+constexpr int kTile = 128;
 // A row of the state is shared by a few lanes, which take turns at its pieces of four numbers.
 constexpr int kRowLanes = 8;
 constexpr int kRowsAtOnce = kThreads / kRowLanes;
-// A head of up to this many keys and values stays in registers.
-constexpr int kTile = 128;
+constexpr int kOwnRows = kTile / kRowsAtOnce;
+constexpr int kOwnInputs = 4 * kTile / kThreads;
 
-// One token, in shared memory. Each array is padded with zeros to whole tiles.
+// One token, in shared memory: [q | k | v | gate | read | read times gate], each padded with zeros to whole tiles.
 struct Staged {
   int keys;
   int values;
@@ -21,250 +26,261 @@ struct Staged {
   constexpr float* query() const { return data; }
   constexpr float* key() const { return data + keys; }
   constexpr float* value() const { return data + 2 * keys; }
-  constexpr float* gate() const { return value() + values; }  // silu(z) times the norm's scale
+  constexpr float* gate() const { return value() + values; }
   constexpr float* read() const { return data + inputs(); }
   constexpr float* gated_read() const { return read() + values; }
-  constexpr float& decay() const { return gated_read()[values]; }
-  constexpr float& beta() const { return gated_read()[values + 1]; }
-  constexpr size_t bytes() const { return sizeof(float) * (inputs() + 2 * values + 2); }
+  constexpr size_t bytes() const { return sizeof(float) * (inputs() + 2 * values); }
 };
 
 constexpr Staged staged_for(const DeltaShape& shape, float* data) {
   return {round_up(shape.key_dim, kTile), round_up(shape.value_dim, kTile), data};
 }
 
-__device__ float add_dot(float sum, const float4& a, const float4& b) {
-  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
-}
-
-__device__ void prefetch_floats(const float* first, int count, int stride) {
-  for (int i = threadIdx.x * stride; i < count; i += kThreads * stride) prefetch(first + i);
-}
-
-// Nothing may be read yet, but everything can be on its way to the L2 cache.
-__device__ void prefetch_head(const Call& call, const Span& span, int key_head, int head, int stride) {
-  const DeltaShape& shape = call.layer.shape;
-  const Slots& slots = call.slots;
-  prefetch_floats(slots.row(span.slot, head, 0), shape.value_dim * slots.key_stride, stride);
-  prefetch_floats(slots.history(span.slot, head, 0), slots.ring * slots.head_channels, stride);
-#pragma unroll
-  for (const int kind : {Part::kQuery, Part::kKey, Part::kValue}) {
-    const Part part(shape, kind, key_head, head);
-    prefetch_floats(call.layer.conv + part.input_column * shape.conv_taps, part.width * shape.conv_taps, stride);
-  }
-  prefetch_floats(call.layer.output_norm.scale, shape.value_dim, stride);
-  prefetch_floats(call.layer.a_log + head, 1, stride);
-  prefetch_floats(call.layer.dt_bias + head, 1, stride);
-}
-
-// Also adds the input to the history.
-template <int kMaxTaps>
-__device__ float convolve(const Call& call, const float* input, const Part& part, int channel, int slot, int head,
-                          int position) {
-  const int taps = call.layer.shape.conv_taps;
-  const float* last_weight = call.layer.conv + (part.input_column + channel + 1) * taps - 1;
-  const auto history = [&](int back) -> float& {
-    return call.slots.history(slot, head, position - back)[part.history_column + channel];
-  };
-  float inputs[kMaxTaps];
-  float weights[kMaxTaps];
-#pragma unroll
-  for (int back = 0; back < kMaxTaps; ++back) {
-    const bool present = back < taps && back <= position;
-    inputs[back] = back == 0 ? input[part.input_column + channel] : present ? history(back) : 0;
-    weights[back] = present ? last_weight[-back] : 0;
-  }
-  float sum = 0;
-#pragma unroll
-  for (int back = kMaxTaps - 1; back >= 0; --back) sum = fmaf(inputs[back], weights[back], sum);
-  history(0) = inputs[0];
-  return silu(sum);
-}
-
-template <int kMaxTaps>
-__device__ void stage_input(const Call& call, const Staged& token, int index, const float* input, int slot,
-                            int key_head, int head, int position) {
-  const DeltaShape& shape = call.layer.shape;
-  const int column = index - (2 * token.keys + token.values);
-  if (column < 0) {
-    const int kind = (index >= token.keys) + (index >= 2 * token.keys);
-    const int channel = index - kind * token.keys;
-    const Part part(shape, kind, key_head, head);
-    token.data[index] = channel < part.width ? convolve<kMaxTaps>(call, input, part, channel, slot, head, position) : 0;
-    return;
-  }
-  const bool present = column < shape.value_dim;
-  const float z = present ? input[shape.z_column() + head * shape.value_dim + column] : 0;
-  const float scale = present ? call.layer.output_norm.scale[column] : 0;
-  const float beta = sigmoid(input[shape.b_column() + head]);
-  const float decay = decay_of(call.log_decay(head, input[shape.a_column() + head]));
-  token.data[index] = silu(z) * scale;
-  if (column == 0) {
-    token.beta() = beta;
-    token.decay() = decay;
-  }
-}
-
-// The rule, for the row of the state that belongs to `value`. This lane has `pieces` pieces of it, `stride` apart.
-__device__ __forceinline__ float advance_row(const Staged& token, int value, float4* state, int stride, int pieces) {
-  const auto* query = reinterpret_cast<const float4*>(token.query()) + threadIdx.x % kRowLanes;
-  const auto* key = reinterpret_cast<const float4*>(token.key()) + threadIdx.x % kRowLanes;
-  float key_squares = 0;
-  float recalled = 0;
-#pragma unroll 4
-  for (int i = 0; i < pieces; ++i) {
-    key_squares = add_dot(key_squares, key[i * kRowLanes], key[i * kRowLanes]);
-    recalled = add_dot(recalled, key[i * kRowLanes], state[i * stride]);
-  }
-  const float key_scale = Call::inverse_length(lane_sum<kRowLanes>(key_squares));
-  const float decay = token.decay();
-  const float error = fmaf(-decay * key_scale, lane_sum<kRowLanes>(recalled), token.value()[value]);
-  const float update = token.beta() * key_scale * error;
-
-  float query_squares = 0;
-  float read = 0;
-#pragma unroll 4
-  for (int i = 0; i < pieces; ++i) {
-    const float4 k = key[i * kRowLanes];
-    float4& s = state[i * stride];
-    s = {fmaf(decay, s.x, update * k.x), fmaf(decay, s.y, update * k.y), fmaf(decay, s.z, update * k.z),
-         fmaf(decay, s.w, update * k.w)};
-    query_squares = add_dot(query_squares, query[i * kRowLanes], query[i * kRowLanes]);
-    read = add_dot(read, query[i * kRowLanes], s);
-  }
-  return lane_sum<kRowLanes>(read) * Call::inverse_length(lane_sum<kRowLanes>(query_squares));
-}
-
-// This thread's share of one head's state in global memory.
-struct StateView {
-  float4* first;
-  int row_pieces;
-  int rows;
-
-  __device__ StateView(const States& states, int slot, int head)
-      : first(reinterpret_cast<float4*>(states.row(slot, head, 0)) + threadIdx.x % kRowLanes),
-        row_pieces(states.key_stride / 4),
-        rows(states.value_dim) {}
-
-  __device__ static int value(int turn) { return turn * kRowsAtOnce + threadIdx.x / kRowLanes; }
-  __device__ float4* row(int turn) const { return first + value(turn) * row_pieces; }
-  __device__ int pieces(int turn) const {
-    return value(turn) < rows ? (row_pieces + kRowLanes - 1 - threadIdx.x % kRowLanes) / kRowLanes : 0;
-  }
+struct Head {
+  int slot;
+  int key_head;
+  int value_head;
 };
 
-// Read once and written once, however many tokens the span has.
-class StateInRegisters {
+// A staged input is silu(earlier + weight * x) * factor, where x comes from the token's row. That fits the convolution,
+// the gate (silu(z) times the norm's scale) and the padding alike.
+class Input {
  public:
-  static constexpr int kMaxTaps = 4;
+  template <int kMaxTaps>
+  __device__ void begin(const Call& call, const Staged& token, const Head& head, int index, int position) {
+    const int past_keys = index - 2 * token.keys;
+    const bool is_second = past_keys < 0 ? index >= token.keys : past_keys >= token.values;
+    const int kind = (past_keys < 0 ? Part::kQuery : Part::kValue) + is_second;
+    const int channel = past_keys < 0 ? index - is_second * token.keys : past_keys - is_second * token.values;
+    const Part part(call.layer.shape, kind, head.key_head, head.value_head);
+    const bool is_gate = channel < part.width && kind == Part::kGate;
+    const int taps = channel < part.width && !is_gate ? call.layer.shape.conv_taps : 0;
+    const auto history = [&](int back) {
+      return call.slots.history(head.slot, head.value_head, position - back) + part.history_column + channel;
+    };
 
-  __device__ static Staged staged(const DeltaShape& /*shape*/, float* data) { return {kTile, kTile, data}; }
-
-  __device__ StateInRegisters(const StateView& view, bool fresh) : view_(view) {
-    for_each_piece([&](float4& held, const float4& stored, bool present) {
-      held = {};
-      if (present && !fresh) held = stored;
-    });
-  }
-
-  __device__ float advance(const Staged& token, int turn) {
-    return advance_row(token, StateView::value(turn), held_[turn], 1, kPieces);
-  }
-
-  __device__ void save() {
-    for_each_piece([](const float4& held, float4& stored, bool present) {
-      if (present) stored = held;
-    });
-  }
-
- private:
-  static constexpr int kTurns = kTile / kRowsAtOnce;
-  static constexpr int kPieces = kTile / 4 / kRowLanes;
-
-  template <typename Visit>
-  __device__ void for_each_piece(Visit visit) {
+    column_ = part.input_column + min(channel, part.width - 1);
+    const float* last_weight = call.layer.conv + (column_ + 1) * taps - 1;
+    weight_ = taps > 0 ? *last_weight : is_gate ? 1 : 0;
+    factor_ = is_gate ? call.layer.output_norm.scale[channel] : 1;
+    keep_ = taps > 0 ? history(0) : nullptr;
+    earlier_ = 0;
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-#pragma unroll
-      for (int i = 0; i < kPieces; ++i) visit(held_[turn][i], view_.row(turn)[i * kRowLanes], i < view_.pieces(turn));
+    for (int back = kMaxTaps - 1; back > 0; --back) {
+      const bool present = back < taps && back <= position;
+      earlier_ = fmaf(present ? *history(back) : 0, present ? last_weight[-back] : 0, earlier_);
     }
   }
 
-  StateView view_;
-  float4 held_[kTurns][kPieces];
+  __device__ float load(const float* row) const { return row[column_]; }
+
+  __device__ float finish(float x) const {
+    if (keep_ != nullptr) *keep_ = x;
+    return silu_fast(fmaf(weight_, x, earlier_)) * factor_;
+  }
+
+ private:
+  int column_;
+  float earlier_;
+  float weight_;
+  float factor_;
+  float* keep_;
 };
 
+// This thread's pieces of kOwnRows rows of the state, in global memory. Pieces that the head lacks read as zeros.
 class StateInMemory {
  public:
   static constexpr int kMaxTaps = kMaxConvTaps;
 
   __device__ static Staged staged(const DeltaShape& shape, float* data) { return staged_for(shape, data); }
 
-  __device__ StateInMemory(const StateView& view, bool fresh) : view_(view) {
-    for (int turn = 0; fresh && StateView::value(turn) < view.rows; ++turn) {
-      for (int i = 0; i < view.pieces(turn); ++i) view.row(turn)[i * kRowLanes] = {};
-    }
-  }
+  __device__ StateInMemory(const States& states, const Head& head, bool /*fresh*/)
+      : first_(reinterpret_cast<float4*>(states.row(head.slot, head.value_head, own_row())) + own_piece()),
+        row_pieces_(states.key_stride / 4),
+        rows_(states.value_dim) {}
 
-  __device__ float advance(const Staged& token, int turn) {
-    return advance_row(token, StateView::value(turn), view_.row(turn), kRowLanes, view_.pieces(turn));
-  }
+  __device__ static int own_row() { return threadIdx.x / kRowLanes; }
+  __device__ static int own_piece() { return threadIdx.x % kRowLanes; }
 
-  __device__ void save() {}
+  __device__ float4 get(int turn, int piece, bool fresh) const {
+    return has(turn, piece) && !fresh ? at(turn, piece) : float4{};
+  }
+  __device__ void set(int turn, int piece, const float4& numbers) const {
+    if (has(turn, piece)) at(turn, piece) = numbers;
+  }
+  __device__ void save() const {}
 
  private:
-  StateView view_;
+  __device__ bool has(int turn, int piece) const {
+    return turn * kRowsAtOnce + own_row() < rows_ && piece * kRowLanes + own_piece() < row_pieces_;
+  }
+  __device__ float4& at(int turn, int piece) const {
+    return first_[turn * kRowsAtOnce * row_pieces_ + piece * kRowLanes];
+  }
+
+  float4* first_;
+  int row_pieces_;
+  int rows_;
 };
+
+// Likewise, but read once and written once, however many tokens the span has.
+class StateInRegisters {
+ public:
+  static constexpr int kMaxTaps = 4;
+
+  __device__ static Staged staged(const DeltaShape& /*shape*/, float* data) { return {kTile, kTile, data}; }
+
+  __device__ StateInRegisters(const States& states, const Head& head, bool fresh) : memory_(states, head, fresh) {
+#pragma unroll
+    for (int i = 0; i < kOwnRows * kPieces; ++i) held_[i] = memory_.get(i / kPieces, i % kPieces, fresh);
+  }
+
+  __device__ float4 get(int turn, int piece, bool /*fresh*/) const { return held_[turn * kPieces + piece]; }
+  __device__ void set(int turn, int piece, const float4& numbers) { held_[turn * kPieces + piece] = numbers; }
+  __device__ void save() const {
+#pragma unroll
+    for (int i = 0; i < kOwnRows * kPieces; ++i) memory_.set(i / kPieces, i % kPieces, held_[i]);
+  }
+
+ private:
+  static constexpr int kPieces = kTile / 4 / kRowLanes;
+
+  StateInMemory memory_;
+  float4 held_[kOwnRows * kPieces];
+};
+
+__device__ float add_dot(float sum, const float4& a, const float4& b) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+struct Gates {
+  float decay;
+  float beta;
+};
+
+// The rule, for a tile of rows. Queries and keys are scaled to their lengths on the way.
+template <typename State>
+__device__ __forceinline__ void advance(const Call& call, const Staged& token, Gates gates, State& state, int tile,
+                                        bool fresh) {
+  const auto* queries = reinterpret_cast<const float4*>(token.query()) + StateInMemory::own_piece();
+  const auto* keys = reinterpret_cast<const float4*>(token.key()) + StateInMemory::own_piece();
+  const int pieces = token.keys / 4 / kRowLanes;
+  const int first_turn = tile * kOwnRows;
+  const auto value_of = [&](int row) { return (first_turn + row) * kRowsAtOnce + StateInMemory::own_row(); };
+
+  float key_squares = 0;
+  float recalled[kOwnRows] = {};
+#pragma unroll 4
+  for (int i = 0; i < pieces; ++i) {
+    const float4 k = keys[i * kRowLanes];
+    key_squares = add_dot(key_squares, k, k);
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) {
+      recalled[row] = add_dot(recalled[row], k, state.get(first_turn + row, i, fresh));
+    }
+  }
+  const float key_scale = Call::inverse_length(lane_sum<kRowLanes>(key_squares));
+  float updates[kOwnRows];
+#pragma unroll
+  for (int row = 0; row < kOwnRows; ++row) {
+    const float error =
+        fmaf(-gates.decay * key_scale, lane_sum<kRowLanes>(recalled[row]), token.value()[value_of(row)]);
+    updates[row] = gates.beta * key_scale * error;
+  }
+
+  float query_squares = 0;
+  float reads[kOwnRows] = {};
+#pragma unroll 4
+  for (int i = 0; i < pieces; ++i) {
+    const float4 k = keys[i * kRowLanes];
+    const float4 q = queries[i * kRowLanes];
+    query_squares = add_dot(query_squares, q, q);
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) {
+      const auto next = [&](float old, float key) { return fmaf(gates.decay, old, updates[row] * key); };
+      const float4 old = state.get(first_turn + row, i, fresh);
+      const float4 now{next(old.x, k.x), next(old.y, k.y), next(old.z, k.z), next(old.w, k.w)};
+      state.set(first_turn + row, i, now);
+      reads[row] = add_dot(reads[row], q, now);
+    }
+  }
+  const float query_scale = Call::inverse_length(lane_sum<kRowLanes>(query_squares)) * call.query_scale;
+  float read = 0;
+#pragma unroll
+  for (int row = 0; row < kOwnRows; ++row) {
+    const float sum = lane_sum<kRowLanes>(reads[row]);
+    if (row == StateInMemory::own_piece()) read = sum * query_scale;
+  }
+  if (StateInMemory::own_piece() < kOwnRows) {
+    const int value = value_of(StateInMemory::own_piece());
+    token.read()[value] = read;
+    token.gated_read()[value] = read * token.gate()[value];
+  }
+}
 
 // For one warp.
 __device__ void write_output(const Call& call, const Staged& token, int row, int head) {
   float squares = 0;
-  for (int tile = 0; tile < token.values; tile += kTile) {
-    const float4 read = reinterpret_cast<const float4*>(token.read() + tile)[threadIdx.x];
+  for (int first = 0; first < token.values; first += kTile) {
+    const float4 read = reinterpret_cast<const float4*>(token.read() + first)[threadIdx.x];
     squares = add_dot(squares, read, read);
   }
   const float scale = call.inverse_rms(lane_sum(squares));
-  for (int tile = 0; tile < token.values; tile += kTile) {
-    const float4 gated = reinterpret_cast<const float4*>(token.gated_read() + tile)[threadIdx.x];
+  for (int first = 0; first < token.values; first += kTile) {
+    const float4 gated = reinterpret_cast<const float4*>(token.gated_read() + first)[threadIdx.x];
     float values[] = {gated.x * scale, gated.y * scale, gated.z * scale, gated.w * scale};
-    call.out.store(row, head, tile + 4 * threadIdx.x, values);
+    call.out.store(row, head, first + 4 * threadIdx.x, values);
   }
 }
 
 template <typename State>
-__global__ void __launch_bounds__(kThreads, 2) recur(const Call call, const Span* spans, int stride) {
+__global__ void __launch_bounds__(kThreads, 2) recur(const Call call, const Span* spans) {
   extern __shared__ float4 shared[];
   allow_next_kernel();
-  const Staged token = State::staged(call.layer.shape, &shared[0].x);
+  const DeltaShape& shape = call.layer.shape;
+  const Staged token = State::staged(shape, &shared[0].x);
   const Span span = spans[blockIdx.z];
   const int key_head = blockIdx.y;
-  const int head = key_head * call.heads_per_key + blockIdx.x;
-  if (stride > 0 && blockIdx.z < 8) prefetch_head(call, span, key_head, head, stride);
+  const Head head{span.slot, key_head, key_head * call.heads_per_key + static_cast<int>(blockIdx.x)};
+
+  Input inputs[kOwnInputs];
+  const auto index_of = [&](int first, int i) { return first + i * kThreads + static_cast<int>(threadIdx.x); };
+  const auto begin_inputs = [&](int first, int position) {
+#pragma unroll
+    for (int i = 0; i < kOwnInputs; ++i) {
+      inputs[i].template begin<State::kMaxTaps>(call, token, head, index_of(first, i), position);
+    }
+  };
+  State state(call.slots, head, span.position == 0);
+  begin_inputs(0, span.position);
+  const DecayRate rate(call.layer, head.value_head);
   await_previous_kernel();
 
-  State state(StateView(call.slots, span.slot, head), span.position == 0);
-  for (int i = 0; i < span.rows; ++i) {
-    const int row = span.first_row + i;
-    for (int first = 0; first < token.inputs(); first += kThreads) {
-      const int index = first + threadIdx.x % kThreads;
-      if (index >= token.inputs()) break;
-      stage_input<State::kMaxTaps>(call, token, index, call.projected.row(row), span.slot, key_head, head,
-                                   span.position + i);
-    }
-    __syncthreads();
-#pragma unroll 2
-    for (int turn = 0; turn < token.values / kRowsAtOnce; ++turn) {
-      const int value = StateView::value(turn);
-      const float read = state.advance(token, turn) * call.query_scale;
-      if (threadIdx.x % kRowLanes == 0) {
-        token.read()[value] = read;
-        token.gated_read()[value] = read * token.gate()[value];
+  for (int done = 0;;) {
+    const float* row = call.projected.row(span.first_row + done);
+    const float a = row[shape.a_column() + head.value_head];
+    const float b = row[shape.b_column() + head.value_head];
+    for (int first = 0; first < token.inputs(); first += kOwnInputs * kThreads) {
+      if (first > 0) begin_inputs(first, span.position + done);
+      float x[kOwnInputs];
+#pragma unroll
+      for (int i = 0; i < kOwnInputs; ++i) x[i] = inputs[i].load(row);
+#pragma unroll
+      for (int i = 0; i < kOwnInputs; ++i) {
+        if (first + i * kThreads < token.inputs()) token.data[index_of(first, i)] = inputs[i].finish(x[i]);
       }
     }
-    if (i == span.rows - 1) state.save();
+    const Gates gates{decay_of(rate.log_decay(a)), sigmoid(b)};
     __syncthreads();
-    if (threadIdx.x < kWarp) write_output(call, token, row, head);
+    for (int tile = 0; tile < token.values / kTile; ++tile) {
+      advance(call, token, gates, state, tile, span.position + done == 0);
+    }
+    __syncthreads();
+    if (threadIdx.x < kWarp) write_output(call, token, span.first_row + done, head.value_head);
+    if (++done >= span.rows) break;
+    begin_inputs(0, span.position + done);
   }
+  state.save();
 }
 
 }  // namespace
@@ -275,8 +291,7 @@ void run_recurrent(const Device& device, const Call& call, const Span* spans, in
   const DeltaShape& shape = call.layer.shape;
   const bool fits = shape.key_dim <= kTile && shape.value_dim <= kTile && shape.conv_taps <= StateInRegisters::kMaxTaps;
   launch(device, fits ? recur<StateInRegisters> : recur<StateInMemory>,
-         {dim3(call.heads_per_key, shape.key_heads, span_count), kThreads, recurrent_shared_bytes(shape)}, call, spans,
-         32);
+         {dim3(call.heads_per_key, shape.key_heads, span_count), kThreads, recurrent_shared_bytes(shape)}, call, spans);
 }
 
 }  // namespace isobit::gpu::delta

@@ -1,8 +1,9 @@
 // The sequential part of the chunked rule: U, O and S' of chunks.cuh.
 //
-// Rows of the state are independent, so a warp keeps 16 of them in registers for a whole span. Everything is computed
-// transposed, with values as rows: each product then leaves the tensor core in the layout in which the next one takes
-// it, and warps never exchange anything. Two more warps of each block do nothing but fetch chunks.
+// Rows of the state are independent, so a pair of warps keeps 16 of them in registers for a whole span, each warp with
+// half of the keys. Everything is computed transposed, with values as rows: each product then leaves the tensor core in
+// the layout in which the next one takes it, and only sums over the keys pass between the two warps. Two more warps of
+// each block do nothing but fetch chunks.
 #include <algorithm>
 
 #include "backend/gpu/delta/chunks.cuh"
@@ -11,20 +12,24 @@ namespace isobit::gpu::delta {
 namespace {
 
 constexpr int kLoaderThreads = 2 * kWarp;
-constexpr int kMaxStateWarps = kValueBlock / kSide;
+constexpr int kPairThreads = 2 * kWarp;
 constexpr int kMaxStages = 4;
 constexpr int kTokenTiles = kChunk / kSide;
-constexpr int kKeyTiles = kKeys / kSide;
+constexpr int kOwnKeyTiles = kKeys / kSide / 2;
+constexpr int kChunkBarrier = 1;
+constexpr int kFirstPairBarrier = 2;
+
+constexpr int threads_for(int pairs) { return pairs * kPairThreads + kLoaderThreads; }
 
 // One chunk in shared memory. Tokens past the span's end are all zeros, and so change nothing.
-template <typename Math>
+template <typename Math, int kPairs>
 struct Stage {
   using Value = typename Math::Value;
   static constexpr int kPieceValues = sizeof(uint4) / sizeof(Value);
 
   QueriesAndKeys<Math> vectors;
   uint4 solution[Solution<Math>::kPieces][kChunk];
-  Value values[kChunk][kValueBlock + kPieceValues];
+  Value values[kChunk][kPairs * kSide + kPieceValues];
 
   __device__ const Decays& decays(int token) const {
     return reinterpret_cast<const Decays&>(solution[Solution<Math>::kDecays][token]);
@@ -45,13 +50,12 @@ struct Task {
   int key_head;
   int head;
   int first_value;
-  int values;
 
   __device__ int chunks() const { return ceil_div(span.rows, kChunk); }
 };
 
-template <typename Math>
-__device__ void fetch_chunk(Stage<Math>& stage, const Chunks<Math>& chunks, const Task& task, int chunk) {
+template <typename Math, int kPairs>
+__device__ void fetch_chunk(Stage<Math, kPairs>& stage, const Chunks<Math>& chunks, const Task& task, int chunk) {
   const unsigned thread = threadIdx.x % kLoaderThreads;
   const int first_row = task.span.first_row + chunk * kChunk;
   const int count = task.span.rows - chunk * kChunk;
@@ -64,25 +68,32 @@ __device__ void fetch_chunk(Stage<Math>& stage, const Chunks<Math>& chunks, cons
     copy_async(&stage.vectors.rows[token][thread % kRowPieces], vectors + first, token < count);
   }
   const int lane = thread % kWarp;
-  for (int piece = thread / kWarp; piece < Solution<Math>::kPieces; piece += kLoaderThreads / kWarp) {
+#pragma unroll
+  for (int first = 0; first < Solution<Math>::kPieces; first += kLoaderThreads / kWarp) {
+    const int piece = first + thread / kWarp;
+    if (piece >= Solution<Math>::kPieces) break;
     copy_async(&stage.solution[piece][lane], chunks.solution(task.head, piece, first_row + lane), lane < count);
   }
-  const int value_pieces = task.values / Stage<Math>::kPieceValues;
-  const int value = thread % value_pieces * Stage<Math>::kPieceValues;
-  for (int token = thread / value_pieces; token < kChunk; token += kLoaderThreads / value_pieces) {
-    copy_async(&stage.values[token][value], chunks.values(task.head, first_row + token) + task.first_value + value,
-               token < count);
+  constexpr int kPieceValues = Stage<Math, kPairs>::kPieceValues;
+  constexpr int kValuePieces = kPairs * kSide / kPieceValues;
+  const int value = thread % kValuePieces * kPieceValues;
+  const auto* values = chunks.values(task.head, first_row) + task.first_value + value;
+#pragma unroll
+  for (int first = 0; first < kChunk; first += kLoaderThreads / kValuePieces) {
+    const int token = first + thread / kValuePieces;
+    copy_async(&stage.values[token][value], values + token * chunks.value_stride(), token < count);
   }
 }
 
 // Meets the other warps once for each chunk, when it has arrived and they are done with the one before.
-template <typename Math>
-__device__ void fetch_chunks(Stage<Math>* stages, int stage_count, const Chunks<Math>& chunks, const Task& task) {
+template <typename Math, int kPairs>
+__device__ void fetch_chunks(Stage<Math, kPairs>* stages, int stage_count, const Chunks<Math>& chunks,
+                             const Task& task) {
   static_assert(kMaxStages == 4);
   for (int next = 0, stage = 0; next < task.chunks() + stage_count - 1; ++next) {
     if (next >= stage_count - 1) {
       stage_count == 2 ? await_copies<0>() : stage_count == 3 ? await_copies<1>() : await_copies<2>();
-      sync_some(1, blockDim.x);
+      sync_some(kChunkBarrier, threads_for(kPairs));
     }
     if (next < task.chunks()) fetch_chunk(stages[stage], chunks, task, next);
     commit_copies();
@@ -140,160 +151,237 @@ __device__ Tile<Math> as_a(const Sums& sums, const float (&factors)[2]) {
   return tile;
 }
 
-// sums += x M^T, where M is T or P.
-template <typename Math>
-__device__ void multiply_by_triangle(Sums (&sums)[kTokenTiles], const Tile<Math> (&x)[kTokenTiles],
-                                     const Stage<Math>& stage, int first_piece) {
+// Where the warps of a pair pass each other their halves of sums.
+struct Mailbox {
+  float4 of_warp[2][2 * kTokenTiles][kWarp];
+
+  __device__ void put(int warp, int tile, const Sums& sums) {
 #pragma unroll
-  for (int column = 0; column < kTokenTiles; ++column) {
-#pragma unroll
-    for (int row = column; row < kTokenTiles; ++row) {
-      multiply(sums[row], sums[row], x[column], stage.triangle_as_b(first_piece, row, column));
+    for (int half = 0; half < 2; ++half) {
+      const float (&x)[4] = sums[half];
+      of_warp[warp][2 * tile + half][threadIdx.x % kWarp] = {x[0], x[1], x[2], x[3]};
     }
   }
-}
 
-// Takes the state through one chunk. `value` is this lane's first within the stage, and `out` points at its output.
-template <typename Math>
-__device__ __forceinline__ void advance(Sums (&state)[kKeyTiles], const Stage<Math>& stage, int value,
-                                        typename Math::Value* out, int out_stride, int count) {
-  using Pair = Packed<typename Math::Value, 2>;
-  constexpr bool kExact = Math::kTerms == 2;
-
-  // What the old state recalls for each key and each query.
-  const RowScales state_scales = scales_of<Math>(state);
-  Sums recalled[2][kTokenTiles] = {};
-  Sums small[2][kTokenTiles] = {};
+  __device__ void add(int warp, int tile, Sums& sums) const {
 #pragma unroll
-  for (int step = 0; step < kKeyTiles; ++step) {
-    const Tile<Math> a = as_a<Math>(state[step], state_scales.to);
-#pragma unroll
-    for (int keys = 1; keys >= 0; --keys) {
-#pragma unroll
-      for (int tile = 0; tile < kTokenTiles; ++tile) {
-        multiply(recalled[keys][tile], small[keys][tile], a, stage.vectors.as_b(keys, tile, step));
-      }
+    for (int half = 0; half < 2; ++half) {
+      const float4 other = of_warp[warp][2 * tile + half][threadIdx.x % kWarp];
+      float (&x)[4] = sums[half];
+      x[0] += other.x, x[1] += other.y, x[2] += other.z, x[3] += other.w;
     }
   }
-  Sums errors[kTokenTiles];
-  Sums outputs[kTokenTiles];
-  for_each_number<kTokenTiles>([&](int tile, int half, int i, int row, int token) {
-    const auto total = [&](int keys) {
-      const float large = recalled[keys][tile][half][i];
-      return kExact ? (large + small[keys][tile][half][i]) * (state_scales.from[row] * (1 / Math::kUnit)) : large;
-    };
-    float values[2];
-    Pair::load(&stage.values[token][value], values);
-    errors[tile][half][i] = fmaf(-stage.decays(token).entry, total(1), values[row]);
-    outputs[tile][half][i] = stage.decays(token).entry * total(0);
-  });
+};
 
-  // U. Its numbers are at most kChunk times the largest error, so the errors' scale serves, with that much room.
-  const RowScales error_scales = scales_of<Math>(errors);
-  const Tile<Math> error_tiles[] = {as_a<Math>(errors[0], error_scales.to), as_a<Math>(errors[1], error_scales.to)};
-  Sums updates[kTokenTiles] = {};
-  multiply_by_triangle(updates, error_tiles, stage, Solution<Math>::kT);
-  constexpr float kShrink = 1 / (Math::kUnit * kChunk);
-  const float shrink[] = {kShrink, kShrink};
-  const float restore[] = {error_scales.from[0] * (kChunk / Math::kUnit),
-                           error_scales.from[1] * (kChunk / Math::kUnit)};
+// A warp's 16 x 64 block of the state. Warp w of a pair has half w of the keys, and writes tile w of a chunk's outputs.
+template <typename Math, int kPairs>
+class StateBlock {
+ public:
+  using Value = typename Math::Value;
 
-  // O.
-  const Tile<Math> update_tiles[] = {as_a<Math>(updates[0], shrink), as_a<Math>(updates[1], shrink)};
-  Sums within[kTokenTiles] = {};
-  multiply_by_triangle(kExact ? within : outputs, update_tiles, stage, Solution<Math>::kP);
+  __device__ explicit StateBlock(Mailbox* mailboxes) : mailbox_(mailboxes[pair()]) {}
 
-  // S'. In float32 the tensor core's truncating adder must not touch the state itself.
-  for_each_number<kTokenTiles>(
-      [&](int tile, int half, int i, int, int token) { updates[tile][half][i] *= stage.decays(token).exit; });
-  const Tile<Math> lasting[] = {as_a<Math>(updates[0], shrink), as_a<Math>(updates[1], shrink)};
-  const float decay = stage.decays(0).whole;
+  // The first of this lane's two, among the block's.
+  __device__ static int value() { return pair() * kSide + threadIdx.x % kWarp / 4 * 2; }
+
+  __device__ void load(const States& states, const Task& task) {
+    for_each_stored(states, task, [](float& low, float& high, const float2& stored) {
+      const float2 both = stored;
+      low = both.x, high = both.y;
+    });
+  }
+
+  __device__ void save(const States& states, const Task& task) {
+    for_each_stored(states, task, [](float low, float high, float2& stored) { stored = {low, high}; });
+  }
+
+  // Takes the state through a chunk of `count` tokens. `out` is this lane's place in the first token's output.
+  __device__ __forceinline__ void advance(const Stage<Math, kPairs>& stage, Value* out, int out_stride, int count) {
+    // K S^T and Q S^T. A warp passes the first through its own box, and the second through the box it has just read.
+    const RowScales state_scales = scales_of<Math>(state_);
+    Tile<Math> state_tiles[kOwnKeyTiles];
 #pragma unroll
-  for (int step = 0; step < kKeyTiles; ++step) {
-    for_each_number<1>([&](int, int half, int i, int, int) { state[step][half][i] *= decay; });
-    Sums change = {};
-    Sums& sums = kExact ? change : state[step];
+    for (int i = 0; i < kOwnKeyTiles; ++i) state_tiles[i] = as_a<Math>(state_[i], state_scales.to);
+    Sums errors[kTokenTiles];
+    recall(errors, state_tiles, state_scales, stage, true, 0);
+    mailbox_.put(warp(), 0, errors[0]);
+    mailbox_.put(warp(), 1, errors[1]);
+    Sums outputs[kTokenTiles];
+    recall(outputs, state_tiles, state_scales, stage, false, warp());
+
+    Sums values[kTokenTiles];
+    float2 decays[kTokenTiles][2][2];
+    for_each_number<kTokenTiles>([&](int tile, int half, int i, int row, int token) {
+      float both[2];
+      Packed<Value, 2>::load(&stage.values[token][value()], both);
+      values[tile][half][i] = both[row];
+      decays[tile][half][i % 2] = {stage.decays(token).entry, stage.decays(token).exit};
+    });
+    const Tile<Math> t[] = {stage.triangle_as_b(kT, 0, 0), stage.triangle_as_b(kT, 1, 0),
+                            stage.triangle_as_b(kT, 1, 1)};
+    const float decay = stage.decays(0).whole;
+    sync_pair();
+    mailbox_.add(1 - warp(), 0, errors[0]);
+    mailbox_.add(1 - warp(), 1, errors[1]);
+    mailbox_.put(1 - warp(), 0, outputs[1]);
+
+    // U. Its numbers are at most kChunk times the largest error, so the errors' scale serves, with that much room.
+    for_each_number<kTokenTiles>([&](int tile, int half, int i, int, int) {
+      errors[tile][half][i] = fmaf(-decays[tile][half][i % 2].x, errors[tile][half][i], values[tile][half][i]);
+    });
+    const RowScales scales = scales_of<Math>(errors);
+    const Tile<Math> error_tiles[] = {as_a<Math>(errors[0], scales.to), as_a<Math>(errors[1], scales.to)};
+    Sums updates[kTokenTiles] = {};
+    multiply(updates[1], updates[1], error_tiles[0], t[1]);
+    multiply(updates[0], updates[0], error_tiles[0], t[0]);
+    multiply(updates[1], updates[1], error_tiles[1], t[2]);
+    constexpr float kShrink = 1 / (Math::kUnit * kChunk);
+    const float shrink[] = {kShrink, kShrink};
+    const float restore[] = {scales.from[0] * (kChunk / Math::kUnit), scales.from[1] * (kChunk / Math::kUnit)};
+
+    // P U.
+    Sums within = {};
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      multiply(sums, sums, lasting[tile], stage.vectors.transposed_keys_as_b(tile, step));
+      multiply(within, within, as_a<Math>(updates[tile], shrink), stage.triangle_as_b(kP, warp(), tile));
     }
+
+    // S'. In float32 the tensor core's truncating adder must not touch the state itself.
+    for_each_number<kTokenTiles>(
+        [&](int tile, int half, int i, int, int) { updates[tile][half][i] *= decays[tile][half][i % 2].y; });
+    const Tile<Math> lasting[] = {as_a<Math>(updates[0], shrink), as_a<Math>(updates[1], shrink)};
+    for_each_number<kOwnKeyTiles>([&](int tile, int half, int i, int, int) { state_[tile][half][i] *= decay; });
+    Sums changes[kOwnKeyTiles] = {};
+#pragma unroll
+    for (int i = 0; i < kTokenTiles * kOwnKeyTiles; ++i) {
+      const int tokens = i / kOwnKeyTiles;
+      Sums& sums = (kExact ? changes : state_)[i % kOwnKeyTiles];
+      multiply(sums, sums, lasting[tokens], stage.vectors.transposed_keys_as_b(tokens, key_tile(i % kOwnKeyTiles)));
+    }
+
+    // O.
+    sync_pair();
+    mailbox_.add(warp(), 0, outputs[0]);
+    for_each_number<1>([&](int, int half, int i, int row, int column) {
+      const int token = warp() * kSide + column;
+      const float entry = (warp() == 0 ? decays[0][half][i % 2] : decays[1][half][i % 2]).x;
+      float (&x)[4] = outputs[0][half];
+      x[i] = fmaf(entry, x[i], kExact ? within[half][i] * restore[row] : within[half][i]);
+      if (row == 1 && token < count) Packed<Value, 2>::store(out + token * out_stride, {x[i - 2], x[i]});
+    });
     if constexpr (kExact) {
-      for_each_number<1>([&](int, int half, int i, int row, int) {
-        state[step][half][i] = fmaf(change[half][i], restore[row], state[step][half][i]);
+      for_each_number<kOwnKeyTiles>([&](int tile, int half, int i, int row, int) {
+        state_[tile][half][i] = fmaf(changes[tile][half][i], restore[row], state_[tile][half][i]);
       });
     }
   }
 
-  for_each_number<kTokenTiles>([&](int tile, int half, int i, int row, int token) {
-    float (&sums)[4] = outputs[tile][half];
-    if constexpr (kExact) sums[i] = fmaf(within[tile][half][i], restore[row], sums[i]);
-    if (row == 1 && token < count) Pair::store(out + token * out_stride, {sums[i - 2], sums[i]});
-  });
-}
+ private:
+  static constexpr bool kExact = Math::kTerms == 2;
+  static constexpr int kT = Solution<Math>::kT;
+  static constexpr int kP = Solution<Math>::kP;
 
-// Calls visit(low, high, stored) for each pair of this lane's state numbers that the head has.
-template <typename Visit>
-__device__ __forceinline__ void for_each_stored_pair(Sums (&state)[kKeyTiles], const States& states, const Task& task,
-                                                     int value, Visit visit) {
-  float* first = states.row(task.span.slot, task.head, value);
-  for_each_number<kKeyTiles>([&](int tile, int half, int i, int row, int key) {
-    if (i % 2 == 0 && value + row < states.value_dim && key < states.key_stride) {
-      visit(state[tile][half][i], state[tile][half][i + 1],
-            *reinterpret_cast<float2*>(first + row * states.key_stride + key));
+  __device__ static int pair() { return threadIdx.x / kPairThreads; }
+  __device__ static int warp() { return threadIdx.x / kWarp % 2; }
+  __device__ static int key_tile(int own) { return warp() * kOwnKeyTiles + own; }
+  __device__ static void sync_pair() { sync_some(kFirstPairBarrier + pair(), kPairThreads); }
+
+  // What this half of the state recalls for each key or each query, beginning with the tile `first`.
+  __device__ __forceinline__ static void recall(Sums (&sums)[kTokenTiles], const Tile<Math> (&state)[kOwnKeyTiles],
+                                                const RowScales& scales, const Stage<Math, kPairs>& stage, bool keys,
+                                                int first) {
+    Sums large[kTokenTiles] = {};
+    Sums small[kTokenTiles] = {};
+#pragma unroll
+    for (int i = 0; i < kOwnKeyTiles * kTokenTiles; ++i) {
+      const int step = i / kTokenTiles;
+      const int tile = i % kTokenTiles;
+      multiply(large[tile], small[tile], state[step], stage.vectors.as_b(keys, tile ^ first, key_tile(step)));
     }
-  });
-}
+    for_each_number<kTokenTiles>([&](int tile, int half, int i, int row, int) {
+      const float x = large[tile][half][i];
+      sums[tile][half][i] = kExact ? (x + small[tile][half][i]) * (scales.from[row] * (1 / Math::kUnit)) : x;
+    });
+  }
 
-template <typename Math>
-__global__ void __launch_bounds__(kMaxStateWarps* kWarp + kLoaderThreads)
+  // Calls visit(low, high, stored) for each two neighbours among this lane's numbers that the head has.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_stored(const States& states, const Task& task, Visit visit) {
+    const int own_value = task.first_value + value();
+    const int first_key = key_tile(0) * kSide;
+    float* first = states.row(task.span.slot, task.head, own_value) + first_key;
+    for_each_number<kOwnKeyTiles>([&](int tile, int half, int i, int row, int key) {
+      if (i % 2 == 0 && own_value + row < states.value_dim && first_key + key < states.key_stride) {
+        visit(state_[tile][half][i], state_[tile][half][i + 1],
+              *reinterpret_cast<float2*>(first + row * states.key_stride + key));
+      }
+    });
+  }
+
+  Mailbox& mailbox_;
+  Sums state_[kOwnKeyTiles] = {};
+};
+
+template <typename Math, int kPairs>
+__global__ void __launch_bounds__(threads_for(kPairs), 1)
     scan_chunks(const Chunks<Math> chunks, const States states, const Span* spans, int heads_per_key, int stage_count) {
   extern __shared__ uint4 shared[];
-  auto* stages = reinterpret_cast<Stage<Math>*>(shared);
+  auto* mailboxes = reinterpret_cast<Mailbox*>(shared);
+  auto* stages = reinterpret_cast<Stage<Math, kPairs>*>(mailboxes + kPairs);
   allow_next_kernel();
-  const int state_threads = blockDim.x - kLoaderThreads;
-  const int values = state_threads / kWarp * kSide;
   const int head = blockIdx.y;
-  const Task task{spans[blockIdx.z], head / heads_per_key, head, static_cast<int>(blockIdx.x) * values, values};
+  const Task task{spans[blockIdx.z], head / heads_per_key, head, static_cast<int>(blockIdx.x) * kPairs * kSide};
   await_previous_kernel();
-  if (threadIdx.x >= state_threads) {
+  if (threadIdx.x >= kPairs * kPairThreads) {
     fetch_chunks(stages, stage_count, chunks, task);
     return;
   }
 
-  const int value_in_stage = threadIdx.x / 4 * 2;
-  const int value = task.first_value + value_in_stage;
-  Sums state[kKeyTiles] = {};
-  if (task.span.position > 0) {
-    for_each_stored_pair(state, states, task, value, [](float& low, float& high, const float2& stored) {
-      const float2 pair = stored;
-      low = pair.x;
-      high = pair.y;
-    });
-  }
+  StateBlock<Math, kPairs> state(mailboxes);
+  if (task.span.position > 0) state.load(states, task);
+  auto* out = chunks.values(head, task.span.first_row) + task.first_value + state.value();
 #pragma unroll 1
-  for (int done = 0, stage = 0; done < task.span.rows; done += kChunk) {
-    sync_some(1, blockDim.x);
-    advance(state, stages[stage], value_in_stage, chunks.values(head, task.span.first_row + done) + value,
-            chunks.value_stride(), task.span.rows - done);
+  for (int left = task.span.rows, stage = 0; left > 0; left -= kChunk, out += kChunk * chunks.value_stride()) {
+    sync_some(kChunkBarrier, threads_for(kPairs));
+    state.advance(stages[stage], out, chunks.value_stride(), left);
     if (++stage == stage_count) stage = 0;
   }
-  for_each_stored_pair(state, states, task, value, [](float low, float high, float2& stored) { stored = {low, high}; });
+  state.save(states, task);
+}
+
+template <typename Math, int kPairs>
+constexpr size_t shared_bytes_for(int stages) {
+  return kPairs * sizeof(Mailbox) + stages * sizeof(Stage<Math, kPairs>);
+}
+
+template <typename Math, int kPairs>
+void launch_scan(const Device& device, const Chunks<Math>& chunks, const States& states, const Span* spans,
+                 ScanShape shape) {
+  static_assert(kValueBlock % (kPairs * kSide) == 0);
+  const dim3 blocks(chunks.value_stride() / (kPairs * kSide), shape.value_heads, shape.spans);
+  int stages = kMaxStages;
+  while (shared_bytes_for<Math, kPairs>(stages) > device.max_shared_bytes) --stages;
+  stages = stages;
+  size_t shared_bytes = shared_bytes_for<Math, kPairs>(stages);
+  // Blocks start as the previous kernel drains, and would otherwise crowd onto the first multiprocessors to fall idle.
+  if (blocks.x * blocks.y * blocks.z <= device.multiprocessors) {
+    shared_bytes = std::max(shared_bytes, device.max_shared_bytes / 2 + 1024);
+  }
+  launch(device, scan_chunks<Math, kPairs>, {blocks, threads_for(kPairs), shared_bytes}, chunks, states, spans,
+         shape.heads_per_key, stages);
 }
 
 }  // namespace
 
-// Neither the warps in a block nor the stages affect the bits.
+// Narrow blocks spread a lone span over the whole GPU, and wide ones fetch each key half as often. The bits are equal.
 template <typename Math>
 void scan(const Device& device, const Chunks<Math>& chunks, const States& states, const Span* spans, ScanShape shape) {
+  constexpr int kWide = kValueBlock / kSide;
+  static_assert(shared_bytes_for<Math, kWide / 2>(2) <= 99 << 10);
   const int wide_blocks = chunks.value_stride() / kValueBlock * shape.value_heads * shape.spans;
-  const int warps = 2 * wide_blocks <= device.multiprocessors ? kMaxStateWarps / 2 : kMaxStateWarps;
-  const int stages = wide_blocks > device.multiprocessors
-                         ? 2
-                         : std::min<int>(kMaxStages, device.max_shared_bytes / sizeof(Stage<Math>));
-  launch(device, scan_chunks<Math>,
-         {dim3(chunks.value_stride() / (warps * kSide), shape.value_heads, shape.spans), warps * kWarp + kLoaderThreads,
-          stages * sizeof(Stage<Math>)},
-         chunks, states, spans, shape.heads_per_key, stages);
+  const bool wide =
+      2 * wide_blocks > device.multiprocessors && shared_bytes_for<Math, kWide>(2) <= device.max_shared_bytes;
+  (wide ? launch_scan<Math, kWide> : launch_scan<Math, kWide / 2>)(device, chunks, states, spans, shape);
 }
 
 template void scan(const Device&, const Chunks<Rounded>&, const States&, const Span*, ScanShape);

@@ -1,6 +1,8 @@
 // The part of a chunk that does not depend on the state: T, P and the decays of chunks.cuh.
 #pragma once
 
+#include <numbers>
+
 #include "backend/gpu/delta/chunks.cuh"
 
 namespace isobit::gpu::delta {
@@ -86,7 +88,7 @@ __device__ void solve(const Products& products, float log_decay, float beta, con
       } else {
         log_entry += step;
       }
-      const float decay = i < lane ? 0 : __expf(log_exit) * Math::kUnit;
+      const float decay = i < lane ? 0 : exp2_fast(log_exit * std::numbers::log2e_v<float>) * Math::kUnit;
       t[i % 8] = decay * inverse[i];
       p[i % 8] = decay * products.of[0][i][lane];
     }
