@@ -1,5 +1,7 @@
 // The gated delta rule, token by token. On vector units the recurrence takes no more arithmetic than the chunked matrix
 // form, so prompt and generated tokens share it, and their bits agree. Results replace their inputs in `projected`.
+#include <hwy/cache_control.h>
+
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/mixer_memory.h"
 
@@ -31,6 +33,38 @@ struct Reading {
     right = hn::MulAdd(splat(weight), right_memory, right);
   }
 };
+
+// What one token does to a panel.
+struct Update {
+  const float* key;
+  const float* query;
+  const float* next_key;
+  Floats decay;
+  Floats left_change;
+  Floats right_change;
+};
+
+// One pass writes to the memory, answers the query, and recalls for the next token's key. Inlined, it spills registers.
+HWY_NOINLINE void sweep(float* panel, int key_dim, const Update& update, Reading& answer, Reading& next_recalled) {
+  const auto [key, query, next_key, decay, left_change, right_change] = update;
+  Reading for_query;
+  Reading for_next_key;
+  for (int k = 0; k < key_dim; ++k, panel += kPanelWidth) {
+    const Floats left = hn::MulAdd(load(panel), decay, hn::Mul(splat(key[k]), left_change));
+    const Floats right = hn::MulAdd(load(panel + kLanes), decay, hn::Mul(splat(key[k]), right_change));
+    for_query.add(query[k], left, right);
+    for_next_key.add(next_key[k], left, right);
+    store(left, panel);
+    store(right, panel + kLanes);
+  }
+  answer = for_query;
+  next_recalled = for_next_key;
+}
+
+// Rows are too far apart for the hardware to guess the next one.
+HWY_INLINE void prefetch(const float* values, int count) {
+  for (int i = 0; i < count; i += kLineBytes / sizeof(float)) hwy::Prefetch(values + i);
+}
 
 // The part of the op that belongs to one span.
 class Recurrence {
@@ -91,6 +125,7 @@ class Recurrence {
 
     for (int token = 0; token < span_.rows; ++token) {
       float* values = row(token) + first;
+      prefetch(values + 2 * projected_.columns, channels);
       for (int i = 0; i < channels; i += kLanes) {
         const int left = channels - i;
         store(load(values + i, left), window[taps - 1] + i);
@@ -116,7 +151,7 @@ class Recurrence {
             .beta = static_cast<float>(1 / (1 + std::exp(-b)))};
   }
 
-  // One pass over the panel per token writes to the memory, answers the query, and recalls for the next token's key.
+  // Takes the panel that starts at `column` through some tokens.
   void advance(int head, int column, int first, int tokens, const Gates* gates) const {
     const int key_dim = shape_.key_dim;
     const int query_column = head / (shape_.value_heads / shape_.key_heads) * key_dim;
@@ -133,6 +168,9 @@ class Recurrence {
       const float* query = row(first + i) + query_column;
       const float* next_key = row(first + std::min(i + 1, tokens - 1)) + key_column;
       float* value = row(first + i) + shape_.value_column() + head * shape_.value_dim + column;
+      prefetch(query + projected_.columns, key_dim);
+      prefetch(next_key + projected_.columns, key_dim);
+      prefetch(value + projected_.columns, kPanelWidth);
       const Floats decay = splat(gates[i].decay);
       const Floats beta = splat(gates[i].beta);
       const Floats left_change = hn::Mul(beta, hn::NegMulAdd(decay, recalled.left, load(value, left)));
@@ -140,16 +178,7 @@ class Recurrence {
           hn::Mul(beta, hn::NegMulAdd(decay, recalled.right, load(value + kLanes, left - kLanes)));
 
       Reading answer;
-      recalled = Reading();
-      for (int k = 0; k < key_dim; ++k) {
-        float* cells = panel + k * kPanelWidth;
-        const Floats left_cells = hn::MulAdd(load(cells), decay, hn::Mul(splat(key[k]), left_change));
-        const Floats right_cells = hn::MulAdd(load(cells + kLanes), decay, hn::Mul(splat(key[k]), right_change));
-        answer.add(query[k], left_cells, right_cells);
-        recalled.add(next_key[k], left_cells, right_cells);
-        store(left_cells, cells);
-        store(right_cells, cells + kLanes);
-      }
+      sweep(panel, key_dim, {key, query, next_key, decay, left_change, right_change}, answer, recalled);
       store(answer.left, value, left);
       store(answer.right, value + kLanes, left - kLanes);
       key = next_key;
@@ -160,6 +189,7 @@ class Recurrence {
     const int dim = shape_.value_dim;
     const float* answer = row(token) + shape_.value_column() + head * dim;
     const float* z = row(token) + shape_.z_column() + head * dim;
+    prefetch(z + 2 * projected_.columns, dim);
     const Normalizer normed(layer_.output_norm, answer, dim);
     for (int i = 0; i < dim; i += kLanes) {
       const Floats gated = hn::Mul(normed(answer, i, dim - i), silu(load(z + i, dim - i)));

@@ -16,41 +16,49 @@ constexpr int kBlockRows = 16 * kTileRows;
 constexpr int kTaskSums = kBlockRows * kPanelWidth;
 static_assert(kTileRows * kMaxTilePanels <= kBlockRows, "only blocks of one tile have wider strips");
 
+// Strips are wide when rows are few. Memory is then the limit, and is fastest when read just this far ahead.
+constexpr int kStreamAheadBytes = 512;
+
+// The panels of a strip lie far apart, so that successive tasks extend the same few streams through memory.
 struct Task {
   int first_row;
   int rows;
   int first_panel;
+  int panel_stride;
   int panels;
 
-  int first_column() const { return first_panel * kPanelWidth; }
-  int width() const { return panels * kPanelWidth; }
+  int column(int panel) const { return (first_panel + panel * panel_stride) * kPanelWidth; }
+  int sum_index(int row, int panel) const { return (row * panels + panel) * kPanelWidth; }
 };
 
 void multiply_part(Operand x, const PackedWeight::Part& part, const Task& task, float* sums) {
+  const std::byte* panels = part.panel(task.first_panel);
   multiply(part.layout, {.x = operand_row(x, task.first_row),
                          .x_row_bytes = row_bytes(x.columns, x.encoding),
                          .rows = task.rows,
                          .inputs = x.columns,
-                         .panels = part.panel(task.first_panel),
-                         .panel_bytes = part.panel_bytes,
+                         .panels = panels,
+                         .panel_bytes = task.panel_stride * part.panel_bytes,
                          .panel_count = task.panels,
-                         .upcoming = part.panel(task.first_panel + task.panels),
+                         .upcoming = panels + (task.panels > 1 ? kStreamAheadBytes : part.panel_bytes),
                          .out = sums,
-                         .out_stride = task.width()});
+                         .out_stride = task.panels * kPanelWidth});
 }
 
 void run_plain(const Linear& op, const PackedWeight::Part& part, const Task& task) {
   HWY_ALIGN float sums[kTaskSums];
   multiply_part(op.x, part, task, sums);
-  const int first = part.first_column + task.first_column();
-  const int columns = std::min(task.width(), part.columns - task.first_column());
-  for (int row = 0; row < task.rows; ++row) {
-    float* out = op.out.row(task.first_row + row) + first;
-    for (int i = 0; i < columns; i += kLanes) {
-      Floats sum = load(sums + row * task.width() + i);
-      if (op.bias != nullptr) sum = hn::Add(sum, load(op.bias + first + i, columns - i));
-      if (op.ending == Linear::Ending::kAdd) sum = hn::Add(sum, load(out + i, columns - i));
-      store(sum, out + i, columns - i);
+  for (int panel = 0; panel < task.panels; ++panel) {
+    const int first = part.first_column + task.column(panel);
+    const int columns = std::min(kPanelWidth, part.columns - task.column(panel));
+    for (int row = 0; row < task.rows; ++row) {
+      float* out = op.out.row(task.first_row + row) + first;
+      for (int i = 0; i < columns; i += kLanes) {
+        Floats sum = load(sums + task.sum_index(row, panel) + i);
+        if (op.bias != nullptr) sum = hn::Add(sum, load(op.bias + first + i, columns - i));
+        if (op.ending == Linear::Ending::kAdd) sum = hn::Add(sum, load(out + i, columns - i));
+        store(sum, out + i, columns - i);
+      }
     }
   }
 }
@@ -60,12 +68,14 @@ void run_gated(const Linear& op, const Task& task) {
   HWY_ALIGN float ups[kTaskSums];
   multiply_part(op.x, op.weight.parts[0], task, gates);
   multiply_part(op.x, op.weight.parts[1], task, ups);
-  const int columns = std::min(task.width(), op.weight.outputs - task.first_column());
-  for (int row = 0; row < task.rows; ++row) {
-    for (int i = 0; i < columns; i += kLanes) {
-      const int index = row * task.width() + i;
-      store_operand(hn::Mul(silu(load(gates + index)), load(ups + index)), op.gated, task.first_row + row,
-                    task.first_column() + i, columns - i);
+  for (int panel = 0; panel < task.panels; ++panel) {
+    const int columns = std::min(kPanelWidth, op.weight.outputs - task.column(panel));
+    for (int row = 0; row < task.rows; ++row) {
+      for (int i = 0; i < columns; i += kLanes) {
+        const int index = task.sum_index(row, panel) + i;
+        store_operand(hn::Mul(silu(load(gates + index)), load(ups + index)), op.gated, task.first_row + row,
+                      task.column(panel) + i, columns - i);
+      }
     }
   }
 }
@@ -86,18 +96,20 @@ void linear(ThreadPool& pool, const Linear& op) {
   // Wide strips are faster, unless they leave threads without work.
   const int widest = tile_panels(block_rows);
   const int strip_panels = op.weight.outputs >= 2 * pool.threads() * widest * kPanelWidth ? widest : 1;
+  const auto strips_of = [&](const PackedWeight::Part& part) { return ceil_div(part.panels, strip_panels); };
   int strips = 0;
-  for (const PackedWeight::Part& part : parts) strips += ceil_div(part.panels, strip_panels);
+  for (const PackedWeight::Part& part : parts) strips += strips_of(part);
 
   pool.run(ceil_div(op.x.rows, block_rows) * strips, [&](int index, int /*thread*/) {
     const int first_row = index / strips * block_rows;
     const PackedWeight::Part* part = parts.data();
-    int panel = index % strips * strip_panels;
-    for (; panel >= part->panels; ++part) panel -= round_up(part->panels, strip_panels);
+    int strip = index % strips;
+    for (; strip >= strips_of(*part); ++part) strip -= strips_of(*part);
     const Task task{.first_row = first_row,
                     .rows = std::min(block_rows, op.x.rows - first_row),
-                    .first_panel = panel,
-                    .panels = std::min(strip_panels, part->panels - panel)};
+                    .first_panel = strip,
+                    .panel_stride = strips_of(*part),
+                    .panels = ceil_div(part->panels - strip, strips_of(*part))};
     gated ? run_gated(op, task) : run_plain(op, *part, task);
   });
 }

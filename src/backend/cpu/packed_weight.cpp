@@ -16,8 +16,9 @@ Layout choose_layout(Format format, Encoding encoding) {
       format);
 }
 
+// Inlined into its task, the loop spills registers.
 template <typename L>
-void pack_panel(const std::byte* rows, int columns, int inputs, int width, typename L::Block* panel) {
+[[gnu::noinline]] void pack_panel(const std::byte* rows, int columns, int inputs, int width, typename L::Block* panel) {
   using Block = L::Block;
   constexpr int kInputsInCache = 64;
   if (columns < width || inputs % L::kStepInputs != 0) {

@@ -1,0 +1,1 @@
+isobit_test(cpu isobit_cpu)
