@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Atten
   const HeadTurner<Format> turner(job.layer, job.layer.key_norm, 1);
   await_previous_kernel();
 
-  append_head(job, turner, side, row, kv_head, page, token.position);
+  cache_entry(job, turner, side, row, kv_head).store_in_page(side, page, token.position);
 
   // The prompt kernel reads whole pages, and a weight of zero does not hide a value that is NaN.
   if (side == Side::kValues && row >= step.generated_rows && row == span.first_row + span.rows - 1) {

@@ -26,8 +26,6 @@ struct CacheFormat {
   static constexpr int kScales = 2 * kPageTokens;
   static constexpr int kHeadBytes = kScalesOffset + (kFloat32 ? kScales * sizeof(float) : 0);
   using Element = std::conditional_t<kFloat32, Half, Bfloat>;
-
-  static __device__ float* scales(std::byte* head) { return reinterpret_cast<float*>(head + kScalesOffset); }
 };
 
 template <typename Visit>
@@ -63,26 +61,14 @@ class CachedHead {
         start_(job.layer.cache + kv_head * Format::kHeadBytes),
         page_bytes_(job.layer.shape.kv_heads * Format::kHeadBytes) {}
 
-  __device__ std::byte* page_of(int position) const {
-    return start_ + int64_t{pages_[position / kPageTokens]} * page_bytes_;
-  }
+  __device__ int page_id(int position) const { return pages_[position / kPageTokens]; }
+  __device__ std::byte* page(int id) const { return start_ + int64_t{id} * page_bytes_; }
+  __device__ std::byte* page_of(int position) const { return page(page_id(position)); }
 
  private:
   const int32_t* pages_;
   std::byte* start_;
   int page_bytes_;
 };
-
-// The offset in a plane that a lane gives to load_matrices, for 16 rows from 0 and 16 columns from 16 * step. The
-// matrices come in the order of an A tile, or of two B tiles.
-__device__ inline int a_tile_offset(int step) {
-  const int lane = threadIdx.x % kWarp;
-  return lane % 16 * kGroupBytes + OperandLayout::swizzled(lane, step * 32 + lane / 16 * 16);
-}
-
-__device__ inline int b_tiles_offset(int step) {
-  const int lane = threadIdx.x % kWarp;
-  return (lane / 16 * 8 + lane % 8) * kGroupBytes + OperandLayout::swizzled(lane, step * 32 + lane / 8 % 2 * 16);
-}
 
 }  // namespace isobit::gpu

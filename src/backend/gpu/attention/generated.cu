@@ -1,411 +1,434 @@
-// Attention for generated rows, in one launch.
-//
-// A row's keys are cut into segments by its position alone. A block takes one segment of one KV head, and its warps
-// take turns of 16 keys, each streaming through a ring of its own. The warps' results are merged in order, and the
-// last block of a row to end merges the segments' likewise.
-#include <algorithm>
-
+// Attention for generated rows, in one launch. A block streams a piece of one row's keys (generated_plan.cuh). For each
+// tile, a warp scores 8 keys, and then mixes an eighth of the dimensions. If a row has several pieces, the last block
+// to end folds their segments' results.
+#include "backend/gpu/attention/generated_plan.cuh"
 #include "backend/gpu/attention/heads.cuh"
 #include "backend/gpu/attention/launches.cuh"
-#include "backend/gpu/attention/softmax.cuh"
-#include "backend/gpu/attention/work.cuh"
 
 namespace isobit::gpu {
 namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kResidents = 2;   // blocks on a multiprocessor
-constexpr int kBlockHeads = 8;  // query heads; a larger group takes several blocks
-constexpr int kTurnKeys = 16;
-constexpr int kRoundKeys = kWarps * kTurnKeys;
-constexpr int kSliceBytes = kTurnKeys * kGroupBytes;  // a turn's part of a plane
-constexpr int kLeastSegmentKeys = 256;
-constexpr int kLaneResults = 4;
 
-// A head's result over some of its keys, not yet divided by the total.
 template <typename Format>
-struct alignas(16) Partial {
-  float sums[Format::kDim];
-  float peak;
-  float total;
-};
-
-// What the shape alone decides.
-struct Plan {
-  int head_blocks;  // for one KV head
-  int most_segments;
-  int launch_rows;  // few enough that the partial results stay small
-
-  Plan(const AttentionShape& shape, size_t partial_bytes)
-      : head_blocks(ceil_div(shape.heads / shape.kv_heads, kBlockHeads)) {
-    constexpr int kBlocksForOneRow = 128;
-    constexpr size_t kWorkspaceBytes = 68 << 20;
-    const int units = shape.kv_heads * head_blocks;
-    most_segments = std::clamp(kBlocksForOneRow / units, 8, 64);
-    const int rows_that_fit = kWorkspaceBytes / (partial_bytes * shape.heads * most_segments);
-    launch_rows = std::max(1, std::min(rows_that_fit, kCounters / units));
-  }
-
-  constexpr int segment_keys(VisibleKeys visible) const {
-    return std::max(+kLeastSegmentKeys, round_up(ceil_div(visible.end, most_segments), kRoundKeys));
-  }
-  constexpr int segments(VisibleKeys visible) const { return ceil_div(visible.end, segment_keys(visible)); }
-};
-
 struct Launch {
-  Plan plan;
+  GeneratedPlan<Format> plan;
   int first_row;
   int rows;
+  int stages;
   bool appended;
   int* counters;
 };
 
-// A warp's copies: every plane of one turn, small terms first, then of its next turn. Keys from `end` on read as zeros.
 template <typename Format>
-class SliceStream {
- public:
-  static constexpr int kTurnSlices = 2 * Format::kPlanes;
-  static constexpr int kRingSlices = std::min(4, kTurnSlices);
+struct GeneratedShared {
+  static constexpr int kKeys = GeneratedPlan<Format>::kTileKeys;
+  static constexpr int kScoreParts = kWarps * kOctet / kKeys;  // warps that share a key's dimensions
 
-  __device__ SliceStream(const CachedHead<Format>& cached, std::byte* ring, int first_key, int end)
-      : cached_(cached), ring_(ring), key_(first_key), end_(end) {}
+  // A tile's keys, or its values and its page's scales.
+  struct alignas(kLineBytes) Stage {
+    std::byte planes[Format::kPlanes][kKeys * kGroupBytes];
+    float scales[Format::kScales];
+  };
+  static constexpr int kMostStages = sizeof(Stage::planes) > (16 << 10) ? 3 : 6;
+  static constexpr int kLeastStages = kMostStages * 2 / 3;
+
+  std::byte queries[Format::kPlanes][kUnitHeads * kGroupBytes];
+  float scores[kScoreParts][kUnitHeads][kKeys + 8];
+  float query_scales[kUnitHeads];
+  bool ends_row;
+  Stage stages[kMostStages];  // the last may be missing
+};
+
+// Copies the keys and then the values of each tile in turn. Keys from `end` on read as zeros.
+template <typename Format>
+class TileStream {
+ public:
+  using Shared = GeneratedShared<Format>;
+  using Stage = Shared::Stage;
+
+  __device__ TileStream(Shared& shared, int stages, const CachedHead<Format>& cached, int first_key, int end)
+      : shared_(shared), stages_(stages), cached_(cached), key_(first_key), end_(end), page_(cached.page_id(key_)) {}
 
   __device__ void start() {
-#pragma unroll
-    for (int slice = 0; slice < kRingSlices; ++slice) request(slice);
-  }
-
-  // Brings the first turns into L2.
-  __device__ void prefetch_turns(int turns) const {
-    constexpr int kSliceLines = kSliceBytes / kLineBytes;
-    const int lane = threadIdx.x % kWarp;
 #pragma unroll 1
-    for (int key = key_; key < min(end_, key_ + turns * kRoundKeys); key += kRoundKeys) {
-      std::byte* page = cached_.page_of(key);
-      const std::byte* line =
-          page + lane / kSliceLines * kPlaneBytes + (key % kPageTokens + lane % kSliceLines) * kLineBytes;
-#pragma unroll
-      for (int slice = 0; slice < kTurnSlices; slice += kWarp / kSliceLines) prefetch(line + slice * kPlaneBytes);
-      if (Format::kFloat32 && lane < 2) prefetch(Format::scales(page) + lane * kPageTokens + key % kPageTokens);
-    }
+    for (int slot = 0; slot < stages_ - 1; ++slot) request(shared_.stages[slot]);
   }
 
-  // The turn's next slice as B tiles (16 dimensions each) or, transposed, as A tiles.
-  template <bool kTransposed>
-  __device__ void take(int slice, uint4 (&tiles)[4]) {
-    await_copies<kRingSlices - 1>();
-    sync_warp();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) tiles[step] = load_matrices<kTransposed>(slot(slice) + b_tiles_offset(step));
-    sync_warp();
-    request((slice + kRingSlices) % kTurnSlices);
+  __device__ const Stage& acquire() {
+    if (stages_ == Shared::kMostStages) {
+      await_copies<Shared::kMostStages - 2>();
+    } else {
+      await_copies<Shared::kLeastStages - 2>();
+    }
+    __syncthreads();
+    request(shared_.stages[slot_]);
+    slot_ = slot_ + 1 == stages_ ? 0 : slot_ + 1;
+    return shared_.stages[slot_];
   }
 
  private:
-  __device__ std::byte* slot(int slice) const { return ring_ + slice % kRingSlices * kSliceBytes; }
-
-  __device__ void request(int slice) {
-    constexpr int kCopyKeys = kWarp * 16 / kGroupBytes;
-    const int lane = threadIdx.x % kWarp;
+  __device__ void request(Stage& stage) {
+    constexpr int kCopyKeys = kThreads * 16 / kGroupBytes;
     if (key_ < end_) {
-      if (slice == 0) source_ = cached_.page_of(key_) + key_ % kPageTokens * kGroupBytes + lane * 16;
-      const std::byte* plane = source_ + (slice ^ (Format::kTerms - 1)) * kPlaneBytes;
+      const int offset = threadIdx.x * 16;
+      const std::byte* page = cached_.page(page_) + offset;
+      const std::byte* source =
+          page + (at_values_ ? Format::kPlanes * kPlaneBytes : 0) + key_ % kPageTokens * kGroupBytes;
 #pragma unroll
-      for (int key = 0; key < kTurnKeys; key += kCopyKeys) {
-        copy_async(slot(slice) + key * kGroupBytes + lane * 16, plane + key * kGroupBytes,
-                   key < end_ - key_ - lane / 8);
+      for (int i = 0; i < Format::kPlanes * Shared::kKeys; i += kCopyKeys) {
+        const int plane = i / Shared::kKeys;
+        const int key = i % Shared::kKeys;
+        copy_async(stage.planes[plane] + key * kGroupBytes + offset, source + plane * kPlaneBytes + key * kGroupBytes,
+                   key_ + key + offset / kGroupBytes < end_);
       }
+      if (at_values_) {
+        if (Format::kFloat32 && offset < sizeof(stage.scales)) {
+          copy_async(stage.scales + threadIdx.x * 4, page + Format::kScalesOffset);
+        }
+        key_ += Shared::kKeys;
+        if (key_ < end_) page_ = cached_.page_id(key_);
+      }
+      at_values_ = !at_values_;
     }
-    if (slice == kTurnSlices - 1) key_ += kRoundKeys;
     commit_copies();
   }
 
+  Shared& shared_;
+  int stages_;
   const CachedHead<Format>& cached_;
-  std::byte* ring_;
-  const std::byte* source_ = nullptr;
   int key_;
   int end_;
+  int page_;
+  int slot_ = stages_ - 1;  // the last acquired
+  bool at_values_ = false;
 };
 
-template <typename Format>
-struct GeneratedShared {
-  union Ring {
-    std::byte slices[SliceStream<Format>::kRingSlices * kSliceBytes];
-    Partial<Format> partials[kBlockHeads];
-  };
-
-  Ring rings[kWarps];
-  // Two terms in every format: the second fills rows of the A tile that would be empty.
-  std::byte queries[Format::kGroups][2 * kBlockHeads * kGroupBytes];
-  float query_scales[kBlockHeads];
-  bool ends_row;
-};
-
-// A lane's columns of several partial results, merged in order.
-struct Merged {
-  float sums[kLaneResults] = {};
-  float peak = -0x1p127F;
+// Some columns of a head's result over the segments so far.
+template <int kCount>
+struct Folded {
+  float sums[kCount] = {};
+  float peak = kNoPeak;
   float total = 0;
 
-  template <int kBatch, typename PartialAt>
-  __device__ void add(int count, int column, PartialAt partial_at) {
-    for (int first = 0; first < count; first += kBatch) {
-      float4 values[kBatch];
-      float2 peak_and_total[kBatch];
-      float highest = peak;
+  __device__ void add(const Folded& next) {
+    const float highest = fmaxf(peak, next.peak);
+    const float own = exp2_fast(peak - highest);
+    const float other = exp2_fast(next.peak - highest);
+    peak = highest;
+    total = fmaf(total, own, next.total * other);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const auto& partial = partial_at(min(first + i, count - 1));
-        values[i] = reinterpret_cast<const float4&>(partial.sums[column]);
-        peak_and_total[i] = reinterpret_cast<const float2&>(partial.peak);
-        highest = fmaxf(highest, peak_and_total[i].x);
-      }
-      const float factor = exp2_fast(peak - highest);
-      peak = highest;
-      total *= factor;
-#pragma unroll
-      for (float& sum : sums) sum *= factor;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float weight = first + i < count ? exp2_fast(peak_and_total[i].x - peak) : 0;
-        const float terms[] = {values[i].x, values[i].y, values[i].z, values[i].w};
-        total = fmaf(peak_and_total[i].y, weight, total);
-#pragma unroll
-        for (int j = 0; j < kLaneResults; ++j) sums[j] = fmaf(terms[j], weight, sums[j]);
-      }
-    }
+    for (int i = 0; i < kCount; ++i) sums[i] = fmaf(sums[i], own, next.sums[i] * other);
   }
 };
 
-// One segment of one row, for up to kBlockHeads heads.
 template <typename Format>
-struct Segment {
-  using Element = typename Format::Element;
+struct PieceBlock {
+  using Element = Format::Element;
   using Shared = GeneratedShared<Format>;
-  // Transposed: a tile's rows are 16 dimensions and its columns are heads.
-  using Sums = float[Format::kGroups][4][4];
+  using Stage = Shared::Stage;
+  static constexpr int kKeys = Shared::kKeys;
+  static constexpr int kTerms = Format::kTerms;
+  static constexpr int kWarpOctets = Format::kDim / kWarps / kOctet;
+  static constexpr int kLaneResults = std::max(4, Format::kDim* kUnitHeads / kThreads);
+  static constexpr int kResultLanes = Format::kDim / kLaneResults;
+  static constexpr int kScoreGroups = Format::kGroups / Shared::kScoreParts;
+  // A tiles. The upper rows are the unit's heads; the lower are their second terms or else their next 16 dimensions.
+  using Queries = uint4[kScoreGroups][2][kTerms];
+  using LaneFolded = Folded<2 * kWarpOctets>;
 
   const AttentionJob& job;
-  const Launch& launch;
+  const Launch<Format>& launch;
   Shared& shared;
-  int launch_row;
-  int segment;
-  int unit;  // KV head and block of query heads
+  Piece piece;
 
   int lane = threadIdx.x % kWarp;
   int warp = shuffle(threadIdx.x / kWarp, 0);
-  int row = launch.first_row + launch_row;
+  int row = launch.first_row + piece.row;
   Token token = job.step.tokens[row];
+  Span span = job.step.spans[token.span];
   VisibleKeys visible = VisibleKeys::from(token.position);
   int segments = launch.plan.segments(visible);
-  int first_key = segment * launch.plan.segment_keys(visible) + warp * kTurnKeys;
-  int end_key = min(visible.end, (segment + 1) * launch.plan.segment_keys(visible));
-  int kv_head = unit / launch.plan.head_blocks;
-  int first_head = kv_head * job.group_heads + unit % launch.plan.head_blocks * kBlockHeads;
-  int heads = min(kBlockHeads, (kv_head + 1) * job.group_heads - first_head);
-  CachedHead<Format> cached{job, job.step.spans[token.span], kv_head};
+  int segment_keys = launch.plan.segment_keys(visible);
+  int first_segment = piece.index * segments / piece.count;
+  int first_key = first_segment * segment_keys;
+  int end_key = min(visible.end, (piece.index + 1) * segments / piece.count * segment_keys);
+  int kv_head = piece.unit / launch.plan.head_units;
+  int first_head = kv_head * job.group_heads + piece.unit % launch.plan.head_units * kUnitHeads;
+  int heads = min(kUnitHeads, (kv_head + 1) * job.group_heads - first_head);
+  CachedHead<Format> cached{job, span, kv_head};
 
-  // The last two warps append the row's key and value.
-  __device__ void prepare(bool awaits) const {
-    constexpr int kWarpHeads = kWarp / kHeadLanes<Format>;
-    const bool appends = !launch.appended && warp >= kWarps - 2 && segment == segments - 1;
+  // Starts the stream and readies the queries. The last two warps append the row's key and value, also to a stage that
+  // was requested without them.
+  __device__ void prepare(TileStream<Format>& stream, bool awaits) const {
+    const bool appends = !launch.appended && end_key == visible.end;
+    const int fresh_stage = (token.position - first_key) / kKeys * 2;
+    // Earlier steps have ended, so what they cached can be read without waiting.
+    if (awaits && launch.appended && end_key > span.position) await_previous_kernel();
+    stream.start();
     std::byte* page = cached.page_of(token.position);
     const HeadTurner<Format> queries = query_turner<Format>(job.layer);
     const HeadTurner<Format> keys(job.layer, job.layer.key_norm, 1);
+    if (appends && fresh_stage < launch.stages - 1) {
+      await_copies<0>();
+      __syncthreads();
+    }
     if (awaits) await_previous_kernel();
-    if (warp * kWarpHeads < heads) {
+
+    if (warp * kWarp / kHeadLanes<Format> < heads) {
       const int index = threadIdx.x / kHeadLanes<Format>;
       auto head = queries.load(job.query(row, first_head + min(index, heads - 1)), row);
       queries.turn(head);
-      encode_head<Format, kBlockHeads, 2>(head.values, shared.queries[0], shared.query_scales, index);
+      EncodedHead<Format>(head.values)
+          .template store<kUnitHeads>(shared.queries[0], index, shared.query_scales + index);
     }
-    if (appends) append_head(job, keys, static_cast<Side>(warp % 2), row, kv_head, page, token.position);
-  }
-
-  // Leaves the scores in the upper half of the tiles.
-  __device__ void score(SliceStream<Format>& stream, float (&scores)[2][4]) const {
-#pragma unroll
-    for (int group = 0; group < Format::kGroups; ++group) {
-      float fresh[2][4] = {};
-#pragma unroll
-      for (int term = 0; term < Format::kTerms; ++term) {
-        uint4 keys[4];
-        stream.template take<false>(group * Format::kTerms + term, keys);
-#pragma unroll
-        for (int step = 0; step < 4; ++step) {
-          const uint4 queries = load_matrices(shared.queries[group] + a_tile_offset(step));
-          mma<Element>(fresh[0], queries, {keys[step].x, keys[step].y});
-          mma<Element>(fresh[1], queries, {keys[step].z, keys[step].w});
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) scores[i / 2][i % 2] += fresh[i / 2][i % 2] + fresh[i / 2][2 + i % 2];
-    }
-  }
-
-  __device__ void mix(SliceStream<Format>& stream, float (&weights)[2][4], float row_factor, Sums& sums) const {
-    const float factors[] = {of_head(row_factor, 0), of_head(row_factor, 1)};
-    uint2 terms[Format::kTerms];
-#pragma unroll
-    for (uint2& term : terms) {
-      term = {take_term<Element>(weights[0][0], weights[0][1]), take_term<Element>(weights[1][0], weights[1][1])};
-    }
-#pragma unroll
-    for (int slice = 0; slice < Format::kPlanes; ++slice) {
-      const bool is_second_slice = slice % Format::kTerms == 1;
-      uint4 values[4];
-      stream.template take<true>(Format::kPlanes + slice, values);
-#pragma unroll
-      for (int tile = 0; tile < 4; ++tile) {
-        float fresh[4] = {};
-        if (is_second_slice) mma<Element>(fresh, values[tile], terms[Format::kTerms - 1]);
-        mma<Element>(fresh, values[tile], terms[0]);
-        float (&sum)[4] = sums[slice / Format::kTerms][tile];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sum[i] = fmaf(sum[i], is_second_slice ? 1 : factors[i % 2], fresh[i]);
+    if (appends && warp >= kWarps - 2) {
+      const int side = warp % 2;
+      const EncodedHead<Format> head = cache_entry(job, keys, static_cast<Side>(side), row, kv_head);
+      head.store_in_page(static_cast<Side>(side), page, token.position);
+      // Both scales belong to the values' stage. If that is still to be requested, it will be overwritten.
+      if (fresh_stage + side < launch.stages - 1) {
+        head.template store<kKeys>(
+            shared.stages[fresh_stage + side].planes[0], token.position % kKeys,
+            shared.stages[fresh_stage + 1].scales + side * kPageTokens + token.position % kPageTokens);
       }
     }
   }
 
-  // From the lanes that have a head as a row to those that have it as their first or second column.
-  __device__ float of_head(float value, int column) const { return shuffle(value, (lane % 4 * 2 + column) * 4); }
+  // Eight rows of a plane by 32 columns.
+  __device__ uint4 load_octet(const std::byte* rows, int half) const {
+    return load_matrices(rows + lane % 8 * kGroupBytes + OperandLayout::swizzled(lane, half * 64 + lane / 8 * 16));
+  }
 
-  // Leaves the warp's partial results in its ring.
-  __device__ void attend(SliceStream<Format>& stream) const {
+  __device__ int score_part() const { return Shared::kScoreParts > 1 ? warp / (kKeys / kOctet) : 0; }
+
+  __device__ void load_queries(Queries& queries) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kScoreGroups; ++i) {
+      const int plane = (score_part() * kScoreGroups + i / 2) * kTerms;
+      const uint4 first = load_octet(shared.queries[plane], i % 2);
+      auto& tiles = queries[i / 2][i % 2];
+      if constexpr (Format::kFloat32) {
+        const uint4 second = load_octet(shared.queries[plane + 1], i % 2);
+        tiles[0] = {first.x, second.x, first.y, second.y};
+        tiles[1] = {first.z, second.z, first.w, second.w};
+      } else {
+        tiles[0] = {first.x, first.z, first.y, first.w};
+      }
+    }
+  }
+
+  // In each chain the small terms come first.
+  __device__ void score(const Queries& queries, const Stage& keys) const {
+    const int first = warp % (kKeys / kOctet) * kOctet;
+    float2 scores = {};
+#pragma unroll
+    for (int group = 0; group < kScoreGroups; ++group) {
+      float upper[4] = {};
+      float apart[4] = {};
+      auto& lower = Format::kFloat32 ? upper : apart;
+#pragma unroll
+      for (int i = 0; i < 2 * kTerms; ++i) {
+        const int plane = (score_part() * kScoreGroups + group + 1) * kTerms - 1 - i / 2;
+        const uint4 key = load_octet(keys.planes[plane] + first * kGroupBytes, i % 2);
+        mma<Element>(upper, queries[group][i % 2][0], {key.x, key.y});
+        mma<Element>(lower, queries[group][i % 2][kTerms - 1], {key.z, key.w});
+      }
+      scores.x += upper[0] + lower[2];
+      scores.y += upper[1] + lower[3];
+    }
+    lane_scores(score_part(), first) = scores;
+  }
+
+  __device__ float2& lane_scores(int part, int first) const {
+    return reinterpret_cast<float2*>(shared.scores[part][lane / 4] + first)[lane % 4];
+  }
+
+  // Every warp works out all the weights, which is quicker than sharing them.
+  __device__ void mix(RunningSoftmax<Format>& softmax, int key, const Stage& values, LaneFolded& result) const {
+    float weights[kKeys / kOctet][4];
+#pragma unroll
+    for (int i = 0; i < kKeys / kOctet * Shared::kScoreParts; ++i) {
+      const int part = i % Shared::kScoreParts;
+      const float2 scores = lane_scores(part, i / Shared::kScoreParts * kOctet);
+      float* pair = weights[i / Shared::kScoreParts];
+      pair[0] = part == 0 ? scores.x : pair[0] + scores.x;
+      pair[1] = part == 0 ? scores.y : pair[1] + scores.y;
+    }
+    const float factor =
+        softmax.advance(weights, 0, key, KeyScales<Format, kKeys / kOctet>(values.scales + key % kPageTokens));
+    uint32_t terms[kKeys / kOctet][2] = {};
+#pragma unroll
+    for (int i = 0; i < kKeys / kOctet * kTerms; ++i) {
+      terms[i / kTerms][i % kTerms] = take_term<Element>(weights[i / kTerms][0], weights[i / kTerms][1]);
+    }
+    const auto tile = [&](int i) { return uint4{terms[i][0], terms[i][1], terms[i + 1][0], terms[i + 1][1]}; };
+
+#pragma unroll
+    for (int octet = 0; octet < kWarpOctets; ++octet) {
+      const int column = (warp * kWarpOctets + octet) * kOctet;
+      const int offset = lane * kGroupBytes + OperandLayout::swizzled(lane, column % kGroup * 2);
+      float fresh[4] = {};
+#pragma unroll
+      for (int i = 0; i < kKeys * kTerms; i += kWarp) {
+        const std::byte* plane = values.planes[(column / kGroup + 1) * kTerms - 1 - i / kKeys];
+        const uint4 value = load_matrices<true>(plane + i % kKeys * kGroupBytes + offset);
+        mma<Element>(fresh, tile(i % kKeys / kOctet), {value.x, value.y});
+        mma<Element>(fresh, tile(i % kKeys / kOctet + 2), {value.z, value.w});
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        float& sum = result.sums[2 * octet + i];
+        sum = fmaf(sum, factor, Format::kFloat32 ? fresh[i] + fresh[2 + i] : fresh[i]);
+      }
+    }
+  }
+
+  __device__ LaneFolded attend_segment(const Queries& queries, TileStream<Format>& stream, int first) const {
     RunningSoftmax<Format> softmax(visible, shared.query_scales[lane / 4]);
-    Sums sums = {};
-    for (int key = first_key; key < end_key; key += kRoundKeys) {
-      const KeyScales<Format, 2> scales(Format::scales(cached.page_of(key)) + key % kPageTokens);
-      float scores[2][4] = {};
-      score(stream, scores);
-      const float factor = softmax.advance(scores, 0, key, scales);
-      mix(stream, scores, factor, sums);
+    LaneFolded result;
+#pragma unroll 1
+    for (int key = first; key < min(end_key, first + segment_keys); key += kKeys) {
+      score(queries, stream.acquire());
+      mix(softmax, key, stream.acquire(), result);
     }
+#pragma unroll
+    for (int i = 0; i < 2 * kWarpOctets; ++i) result.sums[i] *= softmax.unit();
+    result.peak = softmax.peak();
+    result.total = softmax.total();
+    return result;
+  }
 
-    Partial<Format>* partials = shared.rings[warp].partials;
-    const float units[] = {of_head(softmax.unit(), 0), of_head(softmax.unit(), 1)};
+  __device__ void store(const LaneFolded& result, Partial<Format>* of_heads) const {
+    if (lane / 4 >= heads) return;
+    Partial<Format>& partial = of_heads[lane / 4];
 #pragma unroll
-    for (int tile = 0; tile < 4 * Format::kGroups; ++tile) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        partials[lane % 4 * 2 + i % 2].sums[tile * 16 + i / 2 * 8 + lane / 4] =
-            sums[tile / 4][tile % 4][i] * units[i % 2];
+    for (int octet = 0; octet < kWarpOctets; ++octet) {
+      reinterpret_cast<float2*>(partial.sums + (warp * kWarpOctets + octet) * kOctet)[lane % 4] = {
+          result.sums[2 * octet], result.sums[2 * octet + 1]};
+    }
+    if (warp == 0 && lane % 4 == 0) partial.peak = result.peak, partial.total = result.total;
+  }
+
+  // Lanes past the last head repeat it.
+  __device__ int result_head() const { return min(static_cast<int>(threadIdx.x) / kResultLanes, heads - 1); }
+  __device__ int result_column() const { return threadIdx.x % kResultLanes * kLaneResults; }
+  __device__ bool has_results() const { return warp * kWarp < heads * kResultLanes; }
+
+  // As [segment][head], where the stages were.
+  __device__ Partial<Format>* staged() const { return reinterpret_cast<Partial<Format>*>(shared.stages); }
+
+  __device__ Partial<Format>* in_workspace(int segment) const {
+    const int first = (segment * launch.rows + piece.row) * job.layer.shape.heads + first_head;
+    return reinterpret_cast<Partial<Format>*>(job.layer.workspace) + first;
+  }
+
+  __device__ void fold_staged(int count, Folded<kLaneResults>& result) const {
+    if (!has_results()) return;
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) {
+      const Partial<Format>& partial = staged()[i * heads + result_head()];
+      Folded<kLaneResults> next{.peak = partial.peak, .total = partial.total};
+      load_dims(next.sums, partial.sums + result_column(), 0, kLaneResults);
+      result.add(next);
+    }
+  }
+
+  __device__ void fold_workspace(Folded<kLaneResults>& result) const {
+    const int bytes = heads * sizeof(Partial<Format>);
+    const int most = launch.stages * sizeof(Stage) / bytes;
+#pragma unroll 1
+    for (int first = 0; first < segments; first += most) {
+      const int count = min(most, segments - first);
+      if (first > 0) __syncthreads();
+#pragma unroll 1
+      for (int i = warp; i < count; i += kWarps) {
+        auto* to = reinterpret_cast<std::byte*>(staged() + i * heads);
+        const auto* from = reinterpret_cast<const std::byte*>(in_workspace(first + i));
+#pragma unroll 2
+        for (int byte = lane * 16; byte < bytes; byte += kWarp * 16) copy_async(to + byte, from + byte);
       }
+      commit_copies();
+      await_copies<0>();
+      __syncthreads();
+      fold_staged(count, result);
     }
-    partials[lane / 4].peak = softmax.peak();
-    partials[lane / 4].total = softmax.total();
-  }
-
-  // Calls visit(head, column, present) for all results, with whole warps.
-  template <typename Visit>
-  __device__ void for_each_result(Visit visit) const {
-    constexpr int kLanes = Format::kDim / kLaneResults;
-    for (int index = threadIdx.x; index - lane < heads * kLanes; index += kThreads) {
-      visit(min(index / kLanes, heads - 1), index % kLanes * kLaneResults, index / kLanes < heads);
-    }
-  }
-
-  __device__ Partial<Format>& stored_partial(int of_segment, int head) const {
-    return reinterpret_cast<Partial<Format>*>(
-        job.layer.workspace)[(of_segment * launch.rows + launch_row) * job.layer.shape.heads + first_head + head];
-  }
-
-  template <int kBatch, typename PartialAt>
-  __device__ void finish(int count, PartialAt partial_at) const {
-    for_each_result([&](int head, int column, bool present) {
-      const Outlet<kLaneResults> outlet(job, row, first_head + head, column);
-      Merged merged;
-      merged.add<kBatch>(count, column, [&](int index) -> auto& { return partial_at(index, head); });
-      const float inverse = __fdividef(1, merged.total);
-#pragma unroll
-      for (float& sum : merged.sums) sum *= inverse;
-      outlet.write(job, merged.sums, present);
-    });
-  }
-
-  __device__ void merge() const {
-    if (segments == 1) {
-      return finish<kWarps>(kWarps, [&](int index, int head) -> auto& { return shared.rings[index].partials[head]; });
-    }
-    for_each_result([&](int head, int column, bool present) {
-      Merged merged;
-      merged.add<kWarps>(kWarps, column, [&](int index) -> auto& { return shared.rings[index].partials[head]; });
-      if (!present) return;
-      Partial<Format>& stored = stored_partial(segment, head);
-      reinterpret_cast<float4&>(stored.sums[column]) = {merged.sums[0], merged.sums[1], merged.sums[2], merged.sums[3]};
-      if (column == 0) stored.peak = merged.peak, stored.total = merged.total;
-    });
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      int* ended = launch.counters + unit * launch.rows + launch_row;
-      __threadfence();
-      shared.ends_row = atomicAdd(ended, 1) == segments - 1;
-      if (shared.ends_row) {
-        *ended = 0;
-        __threadfence();
-      }
-    }
-    __syncthreads();
-    if (shared.ends_row)
-      finish<16>(segments, [&](int index, int head) -> auto& { return stored_partial(index, head); });
   }
 
   __device__ void run(bool is_first) const {
-    // Enough blocks to warm L2 for a short context, and too few to flood it.
-    constexpr int kPrefetchingBlocks = 64;
-    SliceStream<Format> stream(cached, shared.rings[warp].slices, first_key, end_key);
-    // Earlier steps have ended, so what they cached can be read without waiting.
-    const bool starts_early = min(first_key + kTurnKeys, end_key) <= job.step.spans[token.span].position;
-    if (is_first && blockIdx.x < kPrefetchingBlocks) stream.prefetch_turns(kLeastSegmentKeys / kRoundKeys);
-    if (starts_early) stream.start();
-    prepare(is_first);
+    if (!is_first) __syncthreads();
+    TileStream<Format> stream(shared, launch.stages, cached, first_key, end_key);
+    prepare(stream, is_first);
     __syncthreads();
-    if (!starts_early) stream.start();
-    attend(stream);
+    const Outlet<kLaneResults> outlet(job, row, first_head + result_head(), result_column());
+    Queries queries;
+    load_queries(queries);
+
+    LaneFolded whole;
+#pragma unroll 1
+    for (int segment = first_segment; segment * segment_keys < end_key; ++segment) {
+      const LaneFolded result = attend_segment(queries, stream, segment * segment_keys);
+      if (piece.count == 1) {
+        whole.add(result);
+      } else {
+        store(result, in_workspace(segment));
+      }
+    }
     __syncthreads();
-    merge();
-    __syncthreads();
+
+    Folded<kLaneResults> result;
+    if (piece.count == 1) {
+      store(whole, staged());
+      __syncthreads();
+      fold_staged(1, result);
+    } else {
+      int* counter = launch.counters + piece.unit * launch.rows + piece.row;
+      if (threadIdx.x == 0) shared.ends_row = arrives_last(counter, piece.count);
+      __syncthreads();
+      if (!shared.ends_row) return;
+      fold_workspace(result);
+    }
+    if (!has_results()) return;
+    const float inverse = reciprocal_fast(result.total);
+#pragma unroll
+    for (int i = 0; i < kLaneResults; ++i) result.sums[i] *= inverse;
+    outlet.write(job, result.sums, threadIdx.x < heads * kResultLanes);
   }
 };
 
+// A block with no piece ends without waiting, to make room for the next kernel; the first block always has one.
 template <typename Format>
-__global__ void __launch_bounds__(kThreads, kResidents)
-    attend(const __grid_constant__ AttentionJob job, const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    attend(const __grid_constant__ AttentionJob job, const __grid_constant__ Launch<Format> launch) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto& shared = *reinterpret_cast<GeneratedShared<Format>*>(shared_memory);
   allow_next_kernel();
-  const int units = job.layer.shape.kv_heads * launch.plan.head_blocks;
-  PieceFinder finder;
-  for (int item = blockIdx.x;; item += gridDim.x) {
-    const auto [row, segment] = finder.find(item / units, launch.rows, [&](int index) {
-      return launch.plan.segments(VisibleKeys::from(job.step.tokens[launch.first_row + index].position));
-    });
-    if (row == launch.rows) break;
-    Segment<Format>{job, launch, shared, row, segment, item % units}.run(item == blockIdx.x);
-  }
-  await_previous_kernel();
+  for_each_piece(launch.plan, job.step.tokens + launch.first_row, launch.rows,
+                 [&](Piece piece, bool is_first) { PieceBlock<Format>{job, launch, shared, piece}.run(is_first); });
 }
 
 }  // namespace
 
 size_t generated_workspace_bytes(const Device& device, const AttentionShape& shape, const StepLimits& limits) {
   return with_cache_format(device, shape, [&]<typename Format>(Format) {
-    const Plan plan(shape, sizeof(Partial<Format>));
-    return sizeof(Partial<Format>) * shape.heads * std::min(plan.launch_rows, limits.rows) *
-           std::min(plan.most_segments, ceil_div(limits.context, kLeastSegmentKeys));
+    const GeneratedPlan<Format> plan(device, shape);
+    return sizeof(Partial<Format>) * shape.heads * std::min(plan.most_rows, limits.rows) *
+           std::min(plan.most_segments, ceil_div(limits.context, plan.kLeastSegmentKeys));
   });
 }
 
 void attend_generated(const Device& device, const AttentionJob& job, bool appended) {
   with_cache_format(device, job.layer.shape, [&]<typename Format>(Format) {
-    const Plan plan(job.layer.shape, sizeof(Partial<Format>));
-    for (int first_row = 0; first_row < job.step.generated_rows; first_row += plan.launch_rows) {
-      const int rows = std::min(plan.launch_rows, job.step.generated_rows - first_row);
-      const int most_items = rows * job.layer.shape.kv_heads * plan.head_blocks * plan.most_segments;
-      const dim3 blocks(std::min(most_items, kResidents * device.multiprocessors));
-      launch(device, attend<Format>, {blocks, kThreads, sizeof(GeneratedShared<Format>)}, job,
-             Launch{plan, first_row, rows, appended, device.counters});
+    using Shared = GeneratedShared<Format>;
+    const GeneratedPlan<Format> plan(device, job.layer.shape);
+    const int stages = sizeof(Shared) <= device.max_shared_bytes ? Shared::kMostStages : Shared::kLeastStages;
+    const size_t shared_bytes = sizeof(Shared) - (Shared::kMostStages - stages) * sizeof(typename Shared::Stage);
+    for (int first_row = 0; first_row < job.step.generated_rows; first_row += plan.most_rows) {
+      const int rows = std::min(plan.most_rows, job.step.generated_rows - first_row);
+      const dim3 blocks(std::min(rows * plan.units * plan.most_segments, kResidentBlocks * device.multiprocessors));
+      launch(device, attend<Format>, {blocks, kThreads, shared_bytes}, job,
+             Launch<Format>{plan, first_row, rows, stages, appended, device.counters});
     }
   });
 }

@@ -7,6 +7,8 @@
 
 namespace isobit::gpu {
 
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
 // Before attention a run of lanes holds a head, and each lane this many of its dimensions.
 constexpr int kLaneDims = 8;
 template <typename Format>
@@ -17,18 +19,37 @@ __device__ inline int lane_column() {
   return threadIdx.x % kHeadLanes<Format> * kLaneDims;
 }
 
-// Gives zeros from `dim` on.
+// Calls visit(job, whether it is usual). Real models' jobs get a copy of the code in which these facts are constants,
+// so that it has no branches and several heads overlap.
+template <typename Format, typename Visit>
+__device__ inline void specialize(const AttentionJob& job, Visit visit) {
+  constexpr Encoding kEncoding = Format::kFloat32 ? Encoding::kTwoHalves : Encoding::kBfloat;
+  constexpr int kLaneRotations = 2 * kLaneDims;
+  if (job.layer.shape.head_dim == Format::kDim && job.layer.rotations.columns % kLaneRotations == 0 &&
+      job.out.encoding == kEncoding) {
+    AttentionJob usual = job;
+    usual.layer.shape.head_dim = Format::kDim;
+    usual.layer.rotations.columns &= -kLaneRotations;
+    usual.out.encoding = kEncoding;
+    usual.unencoded = nullptr;
+    visit(usual, std::true_type());
+  } else {
+    visit(job, std::false_type());
+  }
+}
+
+// Gives zeros from `dim` on, or throughout unless `present`.
 template <int kCount>
-__device__ inline void load_dims(float (&values)[kCount], const float* head, int column, int dim) {
+__device__ inline void load_dims(float (&values)[kCount], const float* head, int column, int dim, bool present = true) {
   if (dim % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      const float4 four = column + i < dim ? *reinterpret_cast<const float4*>(head + column + i) : float4{};
+      const float4 four = present && column + i < dim ? *reinterpret_cast<const float4*>(head + column + i) : float4{};
       values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = column + i < dim ? head[column + i] : 0;
+    for (int i = 0; i < kCount; ++i) values[i] = present && column + i < dim ? head[column + i] : 0;
   }
 }
 
@@ -52,7 +73,9 @@ class HeadTurner {
   }
 
   __device__ Head load(const float* source, int row) const {
-    Head head{source, layer_.rotations.row(row)};
+    Head head;
+    head.source = source;
+    head.rotation = layer_.rotations.row(row);
     load_dims(head.values, source, column_, dim());
     if (turns_whole_lanes() && column_ < 2 * pairs()) {
       const int pair = column_ < pairs() ? column_ : column_ - pairs();
@@ -68,7 +91,7 @@ class HeadTurner {
 #pragma unroll
     for (int i = 0; i < kLaneDims; ++i) squares = fmaf(head.values[i], head.values[i], squares);
     squares = lane_sum<kHeadLanes<Format>>(squares);
-    const float inverse = norm_.scale ? rsqrtf(fmaf(squares, inverse_dim_, norm_.epsilon)) : 1;
+    const float inverse = rsqrtf(fmaf(squares, inverse_dim_, epsilon_));
 #pragma unroll
     for (int i = 0; i < kLaneDims; ++i) head.values[i] = head.values[i] * inverse * scales_[i];
 
@@ -108,52 +131,69 @@ class HeadTurner {
   const Norm& norm_;
   float gain_;
   int column_ = lane_column<Format>();
-  float inverse_dim_ = __fdividef(1, dim());
+  // With no norm, these make every head's mean square 1.
+  float inverse_dim_ = norm_.scale ? reciprocal_fast(dim()) : 0;
+  float epsilon_ = norm_.scale ? norm_.epsilon : 1;
   float scales_[kLaneDims];
 };
 
 // Queries carry the score's scale, and log2(e) so that the softmax can use powers of two.
 template <typename Format>
 __device__ inline HeadTurner<Format> query_turner(const Attention& layer) {
-  return {layer, layer.query_norm, layer.score_scale * std::numbers::log2e_v<float>};
-}
-
-// Writes a head as one row of [group][term] planes of kRows rows, and its scale if it has one. The whole warp calls
-// this.
-template <typename Format, int kRows, int kTerms = Format::kTerms>
-__device__ inline void encode_head(float (&values)[kLaneDims], std::byte* planes, float* scales, int row) {
-  const int column = lane_column<Format>();
-  if constexpr (Format::kFloat32) {
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < kLaneDims; ++i) largest = fmaxf(largest, fabsf(values[i]));
-    const HalfScale scaling(lane_max<kHeadLanes<Format>>(largest));
-    if (column == 0) scales[row] = scaling.from_half;
-#pragma unroll
-    for (int i = 0; i < kLaneDims; ++i) values[i] *= scaling.to_half;
-  }
-  std::byte* first = planes + (column / kGroup * kTerms * kRows + row) * kGroupBytes +
-                     OperandLayout::swizzled(row, column % kGroup * 2);
-#pragma unroll
-  for (int term = 0; term < kTerms; ++term) {
-    const auto pair = [&](int i) { return take_term<typename Format::Element>(values[i], values[i + 1]); };
-    *reinterpret_cast<uint4*>(first + term * kRows * kGroupBytes) = {pair(0), pair(2), pair(4), pair(6)};
-  }
+  return {layer, layer.query_norm, layer.score_scale * kLog2E};
 }
 
 enum class Side : uint8_t { kKeys, kValues };
 
+// A lane's part of a head, as the terms of the cache.
 template <typename Format>
-__device__ inline void store_in_page(float (&values)[kLaneDims], Side side, std::byte* page, int position) {
-  const int index = static_cast<int>(side);
-  encode_head<Format, kPageTokens>(values, page + index * Format::kPlanes * kPlaneBytes,
-                                   Format::scales(page) + index * kPageTokens, position % kPageTokens);
-}
+class EncodedHead {
+ public:
+  // The whole warp calls this.
+  __device__ explicit EncodedHead(float (&values)[kLaneDims]) {
+    if constexpr (Format::kFloat32) {
+      float largest = 0;
+#pragma unroll
+      for (int i = 0; i < kLaneDims; ++i) largest = fmaxf(largest, fabsf(values[i]));
+      const HalfScale scaling(lane_max<kHeadLanes<Format>>(largest));
+      scale_ = scaling.from_half;
+#pragma unroll
+      for (int i = 0; i < kLaneDims; ++i) values[i] *= scaling.to_half;
+    }
+    const auto pair = [&](int i) { return take_term<typename Format::Element>(values[i], values[i + 1]); };
+#pragma unroll
+    for (int term = 0; term < Format::kTerms; ++term) terms_[term] = {pair(0), pair(2), pair(4), pair(6)};
+  }
 
-// Caches a row's key or value. The whole warp calls this with one side.
+  // Into [group][term] planes of kRows rows.
+  template <int kRows>
+  __device__ void store(std::byte* planes, int row, float* scale) const {
+    const int column = lane_column<Format>();
+    std::byte* first = planes + (column / kGroup * Format::kTerms * kRows + row) * kGroupBytes +
+                       OperandLayout::swizzled(row, column % kGroup * 2);
+#pragma unroll
+    for (int term = 0; term < Format::kTerms; ++term) {
+      *reinterpret_cast<uint4*>(first + term * kRows * kGroupBytes) = terms_[term];
+    }
+    if (Format::kFloat32 && column == 0) *scale = scale_;
+  }
+
+  __device__ void store_in_page(Side side, std::byte* page, int position) const {
+    const int index = static_cast<int>(side);
+    const int row = position % kPageTokens;
+    store<kPageTokens>(page + index * Format::kPlanes * kPlaneBytes, row,
+                       reinterpret_cast<float*>(page + Format::kScalesOffset) + index * kPageTokens + row);
+  }
+
+ private:
+  uint4 terms_[Format::kTerms];
+  float scale_ = 1;
+};
+
+// A row's key or value. The whole warp calls this with one side.
 template <typename Format>
-__device__ inline void append_head(const AttentionJob& job, const HeadTurner<Format>& key_turner, Side side, int row,
-                                   int kv_head, std::byte* page, int position) {
+__device__ inline EncodedHead<Format> cache_entry(const AttentionJob& job, const HeadTurner<Format>& key_turner,
+                                                  Side side, int row, int kv_head) {
   const AttentionShape& shape = job.layer.shape;
   const float* input = job.projected.row(row) + kv_head * shape.head_dim;
   typename HeadTurner<Format>::Head head;
@@ -163,7 +203,7 @@ __device__ inline void append_head(const AttentionJob& job, const HeadTurner<For
   } else {
     load_dims(head.values, input + shape.value_column(), lane_column<Format>(), shape.head_dim);
   }
-  store_in_page<Format>(head.values, side, page, position);
+  return EncodedHead<Format>(head.values);
 }
 
 // Where kCount results of one head go. Loads their gates when it is made.
@@ -174,7 +214,7 @@ class Outlet {
 
   __device__ Outlet(const AttentionJob& job, int row, int head, int column) : row_(row), head_(head), column_(column) {
     const int dim = job.layer.shape.head_dim;
-    if (job.layer.shape.gated) load_dims(gates_, job.query(row, head) + dim, column, dim);
+    load_dims(gates_, job.query(row, head) + dim, column, dim, job.layer.shape.gated);
   }
 
   // The whole warp calls this, as OperandLayout::store asks.
@@ -182,7 +222,7 @@ class Outlet {
     const AttentionShape& shape = job.layer.shape;
     if (shape.gated) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] *= sigmoid(gates_[i]);
+      for (int i = 0; i < kCount; ++i) values[i] *= reciprocal_fast(1 + exp2_fast(gates_[i] * -kLog2E));
     }
     const int column = head_ * shape.head_dim + column_;
     if (job.unencoded == nullptr) {

@@ -5,6 +5,8 @@
 //   multiply(results, start) calls `start`, whose score() and mix() calls have ended when it returns.
 #pragma once
 
+#include <algorithm>
+
 #include "backend/gpu/attention/heads.cuh"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/work.cuh"
@@ -60,7 +62,7 @@ struct QueryTile {
   static __device__ QueryTile of_block(const AttentionJob& job, int queries) {
     const Span* spans = job.step.spans + job.step.generated_spans;
     const int kv_heads = job.layer.shape.kv_heads;
-    const auto [index, tile] =
+    const auto [index, tile, tiles] =
         PieceFinder().find((gridDim.x - 1 - blockIdx.x) / kv_heads, job.step.prompt_spans.size(),
                            [&](int i) { return ceil_div(spans[i].rows * job.group_heads, queries); });
     const Span span = spans[index];
@@ -78,7 +80,6 @@ template <typename Format, typename Cores>
 struct PromptWarp {
   using Sums = PlaneSums[Format::kGroups];
   static constexpr int kHeadsAtOnce = kWarp / kHeadLanes<Format>;
-  static constexpr int kHeadsInFlight = 4;
 
   const AttentionJob& job;
   const QueryTile<Format>& tile;
@@ -95,40 +96,43 @@ struct PromptWarp {
   __device__ void prefetch_inputs(int first_column) const {
     const float* head = job.query(lane_row, lane_head) + first_column;
     constexpr int kLineFloats = kLineBytes / sizeof(float);
-    for (int column = lane / kWarpQueries * kLineFloats; column < job.layer.shape.head_dim; column += 2 * kLineFloats) {
-      prefetch(head + column);
+#pragma unroll
+    for (int first = 0; first < Format::kDim; first += 2 * kLineFloats) {
+      const int column = first + lane / kWarpQueries * kLineFloats;
+      if (column < job.layer.shape.head_dim) prefetch(head + column);
     }
   }
 
-  // Calls start(query) for several of a lane's queries, then end(query, what start returned) for each.
-  template <typename Start, typename End>
+  // Calls start(query) for up to kMostInFlight of a lane's queries, then end(query, what start returned) for each.
+  template <int kMostInFlight, typename Start, typename End>
   __device__ void for_each_query(Start start, End end) const {
+    constexpr int kInFlight = std::min(kMostInFlight, kWarpQueries / kHeadsAtOnce);
 #pragma unroll 1
-    for (int query = lane / kHeadLanes<Format>; query < kWarpQueries; query += kHeadsInFlight * kHeadsAtOnce) {
-      decltype(start(0)) started[kHeadsInFlight];
+    for (int first = 0; first < kWarpQueries; first += kInFlight * kHeadsAtOnce) {
+      const int query = first + lane / kHeadLanes<Format>;
+      decltype(start(0)) started[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kHeadsInFlight; ++i) started[i] = start(query + i * kHeadsAtOnce);
+      for (int i = 0; i < kInFlight; ++i) started[i] = start(query + i * kHeadsAtOnce);
 #pragma unroll
-      for (int i = 0; i < kHeadsInFlight; ++i) end(query + i * kHeadsAtOnce, started[i]);
+      for (int i = 0; i < kInFlight; ++i) end(query + i * kHeadsAtOnce, started[i]);
     }
   }
 
-  __device__ void prepare_queries() const {
-    const HeadTurner<Format> turner = query_turner<Format>(job.layer);
-    const int slab = first_query / kSlabQueries;
-    prefetch_inputs(0);
-    for_each_query(
+  template <int kInFlight>
+  __device__ void prepare_queries(const AttentionJob& known) const {
+    const HeadTurner<Format> turner = query_turner<Format>(known.layer);
+    std::byte* planes = shared.inputs.queries[first_query / kSlabQueries][0];
+    for_each_query<kInFlight>(
         [&](int query) {
           const int row = shuffle(lane_row, query);
-          return turner.load(job.query(row, shuffle(lane_head, query)), row);
+          return turner.load(known.query(row, shuffle(lane_head, query)), row);
         },
         [&](int query, auto& head) {
           turner.turn(head);
-          encode_head<Format, kSlabQueries>(head.values, shared.inputs.queries[slab][0],
-                                            shared.query_scales + slab * kSlabQueries,
-                                            first_query % kSlabQueries + query);
+          const EncodedHead<Format> encoded(head.values);
+          encoded.template store<kSlabQueries>(planes, first_query % kSlabQueries + query,
+                                               shared.query_scales + first_query + query);
         });
-    cores.publish_queries();
   }
 
   __device__ RunningSoftmax<Format> softmax_of(int query) const {
@@ -212,12 +216,12 @@ struct PromptWarp {
   }
 
   // Through shared memory, so that a lane has consecutive columns.
-  __device__ void finish(const Sums& sums, const RunningSoftmax<Format> (&softmax)[2]) const {
+  __device__ void stage_results(const Sums& sums, const RunningSoftmax<Format> (&softmax)[2]) const {
     auto* results = shared.results + first_query;
     cores.await_all_warps();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float factor = __fdividef(softmax[half].unit(), softmax[half].total());
+      const float factor = softmax[half].unit() * reciprocal_fast(softmax[half].total());
 #pragma unroll
       for (int i = 0; i < Format::kDim / 8; ++i) {
         const float* pair = sums[i / 8][i % 8] + 2 * half;
@@ -226,19 +230,27 @@ struct PromptWarp {
       }
     }
     sync_warp();
+  }
+
+  template <int kInFlight>
+  __device__ void write_results(const AttentionJob& known) const {
     const int column = lane_column<Format>();
-    for_each_query(
-        [&](int query) { return Outlet<kLaneDims>(job, shuffle(lane_row, query), shuffle(lane_head, query), column); },
+    for_each_query<kInFlight>(
+        [&](int query) {
+          return Outlet<kLaneDims>(known, shuffle(lane_row, query), shuffle(lane_head, query), column);
+        },
         [&](int query, const auto& outlet) {
           float values[kLaneDims];
-          load_dims(values, results[query] + column, 0, kLaneDims);
-          outlet.write(job, values, first_query + query < tile.count);
+          load_dims(values, shared.results[first_query + query] + column, 0, kLaneDims);
+          outlet.write(known, values, first_query + query < tile.count);
         });
   }
 
   __device__ void run() const {
     constexpr int kPagesToPrefetchGates = 4;
-    prepare_queries();
+    prefetch_inputs(0);
+    specialize<Format>(job, [&](const AttentionJob& known, auto usual) { prepare_queries<usual ? 4 : 1>(known); });
+    cores.publish_queries();
     RunningSoftmax<Format> softmax[] = {softmax_of(lane / 4), softmax_of(lane / 4 + 8)};
     Sums sums = {};
 #pragma unroll 1
@@ -248,21 +260,20 @@ struct PromptWarp {
       }
       PlaneSums scores;
       score(scores);
-      const KeyScales<Format, kPageTokens / kTileKeys> scales(shared.scales_of(page));
+      const KeyScales<Format, kPageTokens / kOctet> scales(shared.scales_of(page));
       const float factors[] = {softmax[0].advance(scores, 0, page * kPageTokens, scales),
                                softmax[1].advance(scores, 1, page * kPageTokens, scales)};
       mix(scores, factors, sums);
     }
-    finish(sums, softmax);
+    stage_results(sums, softmax);
+    specialize<Format>(job, [&](const AttentionJob& known, auto usual) { write_results<usual ? 8 : 1>(known); });
   }
 };
 
-template <typename Cores>
-void launch_prompt_kernel(const Device& device, void (*kernel)(AttentionJob), const AttentionJob& job) {
+inline int count_prompt_blocks(const AttentionJob& job, int tile_queries) {
   int tiles = 0;
-  for (const Span& span : job.step.prompt_spans) tiles += ceil_div(span.rows * job.group_heads, Cores::kQueries);
-  launch(device, kernel, {dim3(tiles * job.layer.shape.kv_heads), Cores::kThreads, sizeof(typename Cores::Shared)},
-         job);
+  for (const Span& span : job.step.prompt_spans) tiles += ceil_div(span.rows * job.group_heads, tile_queries);
+  return tiles * job.layer.shape.kv_heads;
 }
 
 }  // namespace isobit::gpu

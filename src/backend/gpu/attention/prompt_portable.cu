@@ -5,6 +5,18 @@
 namespace isobit::gpu {
 namespace {
 
+// The offset in a plane that a lane gives to load_matrices, for 16 rows from 0 and 16 columns from 16 * step. The
+// matrices come in the order of an A tile, or of two B tiles.
+__device__ int a_tile_offset(int step) {
+  const int lane = threadIdx.x % kWarp;
+  return lane % 16 * kGroupBytes + OperandLayout::swizzled(lane, step * 32 + lane / 16 * 16);
+}
+
+__device__ int b_tiles_offset(int step) {
+  const int lane = threadIdx.x % kWarp;
+  return (lane / 16 * 8 + lane % 8) * kGroupBytes + OperandLayout::swizzled(lane, step * 32 + lane / 8 % 2 * 16);
+}
+
 template <typename Format>
 class PortableCores {
  public:
@@ -104,7 +116,9 @@ __global__ void __launch_bounds__(PortableCores<Format>::kThreads) attend(const 
 
 void attend_prompts_portably(const Device& device, const AttentionJob& job) {
   with_cache_format(device, job.layer.shape, [&]<typename Format>(Format) {
-    launch_prompt_kernel<PortableCores<Format>>(device, attend<Format>, job);
+    using Cores = PortableCores<Format>;
+    const dim3 blocks(count_prompt_blocks(job, Cores::kQueries));
+    launch(device, attend<Format>, {blocks, Cores::kThreads, sizeof(typename Cores::Shared)}, job);
   });
 }
 

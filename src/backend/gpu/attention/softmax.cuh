@@ -5,7 +5,8 @@
 
 namespace isobit::gpu {
 
-constexpr int kTileKeys = 8;
+constexpr int kOctet = 8;  // columns of a C tile
+constexpr float kNoPeak = -0x1p127F;
 
 // The keys that a query sees. Nothing else knows that attention is causal.
 struct VisibleKeys {
@@ -28,8 +29,8 @@ struct KeyScales {
       const float2* pairs = reinterpret_cast<const float2*>(first) + threadIdx.x % 4;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        keys[tile] = pairs[tile * kTileKeys / 2];
-        values[tile] = pairs[(kPageTokens + tile * kTileKeys) / 2];
+        keys[tile] = pairs[tile * kOctet / 2];
+        values[tile] = pairs[(kPageTokens + tile * kOctet) / 2];
       }
     }
   }
@@ -53,10 +54,9 @@ class RunningSoftmax {
     const auto pick = [](const float2(&pairs)[kTiles], int i) { return i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y; };
 
     if constexpr (Format::kFloat32) each([&](float& score, int i) { score *= pick(scales.keys, i) * query_scale_; });
-    if (!visible_.has_all(first_key, kTiles * kTileKeys)) {
+    if (!visible_.has_all(first_key, kTiles * kOctet)) {
       const int lane_key = first_key + threadIdx.x % 4 * 2;
-      each(
-          [&](float& score, int i) { score = visible_.has(lane_key + i / 2 * kTileKeys + i % 2) ? score : -INFINITY; });
+      each([&](float& score, int i) { score = visible_.has(lane_key + i / 2 * kOctet + i % 2) ? score : -INFINITY; });
     }
 
     float highest = peak_;
@@ -98,7 +98,7 @@ class RunningSoftmax {
 
   VisibleKeys visible_;
   float query_scale_;
-  float peak_ = -0x1p127F;
+  float peak_ = kNoPeak;
   float total_ = 0;  // of this lane's columns
   float largest_ = 0;
   float unit_ = 1;

@@ -6,18 +6,19 @@
 namespace isobit::gpu {
 
 // Numbers the pieces of a list of owners in order, and finds the owner of a piece. A whole warp calls it, for pieces
-// that never decrease.
+// that exist and never decrease.
 class PieceFinder {
  public:
   struct Place {
-    int owner;  // the count of owners if there is no such piece
-    int piece;  // among the owner's
+    int owner;
+    int piece;   // among the owner's
+    int pieces;  // of the owner
   };
 
   template <typename PiecesOf>
   __device__ Place find(int piece, int owners, PiecesOf pieces_of) {
     const int lane = threadIdx.x % kWarp;
-    for (; first_owner_ < owners; first_owner_ += kWarp) {
+    for (;; first_owner_ += kWarp) {
       const int own = first_owner_ + lane < owners ? pieces_of(first_owner_ + lane) : 0;
       int end = own;
 #pragma unroll
@@ -27,10 +28,9 @@ class PieceFinder {
       }
       end += first_piece_;
       const int passed = count_lanes(end <= piece);
-      if (passed < kWarp) return {first_owner_ + passed, piece - shuffle(end - own, passed)};
+      if (passed < kWarp) return {first_owner_ + passed, piece - shuffle(end - own, passed), shuffle(own, passed)};
       first_piece_ = shuffle(end, kWarp - 1);
     }
-    return {owners, 0};
   }
 
  private:

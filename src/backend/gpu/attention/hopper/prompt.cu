@@ -2,6 +2,7 @@
 // one is at its softmax, the others keep the tensor cores busy.
 #include <algorithm>
 #include <cute/arch/copy_sm90_tma.hpp>
+#include <ranges>
 
 #include "backend/gpu/attention/launches.cuh"
 #include "backend/gpu/attention/prompt.cuh"
@@ -10,19 +11,19 @@
 namespace isobit::gpu {
 namespace {
 
+// The last warpgroup copies.
+__device__ int math_threads() { return blockDim.x - kWarpgroup; }
+
 template <typename Format>
 class HopperCores {
  public:
   using Stage = CacheStage<Format>;
-  static constexpr int kWarpgroups = Format::kFloat32 || Format::kGroups > 2 ? 2 : 3;
-  static constexpr int kMathRegisters = kWarpgroups == 2 ? 240 : 160;
-  static constexpr int kQueries = kWarpgroups * kSlabQueries;
-  static constexpr int kMathThreads = kWarpgroups * kWarpgroup;
-  static constexpr int kThreads = kMathThreads + kWarpgroup;
+  static constexpr int kMostSlabs = Format::kFloat32 || Format::kGroups > 2 ? 2 : 3;
+  static constexpr int kMathRegisters = kMostSlabs == 2 ? 240 : 160;
   static constexpr int kStages =
-      std::min<int>(6, ((224 << 10) - kWarpgroups * Format::kPlanes * kPlaneBytes) / sizeof(Stage));
+      std::min<int>(6, ((224 << 10) - kMostSlabs * Format::kPlanes * kPlaneBytes) / sizeof(Stage));
 
-  struct Shared : PromptShared<Format, kQueries, kStages> {
+  struct Shared : PromptShared<Format, kMostSlabs * kSlabQueries, kStages> {
     Barrier filled[kStages];
     Barrier drained[kStages];
   };
@@ -30,7 +31,7 @@ class HopperCores {
   __device__ explicit HopperCores(Shared& shared) : shared_(shared) {
     if (threadIdx.x < kStages) {
       shared.filled[threadIdx.x].init(1);
-      shared.drained[threadIdx.x].init(kMathThreads / kWarp);
+      shared.drained[threadIdx.x].init(math_threads() / kWarp);
     }
     publish_barriers();
   }
@@ -57,7 +58,7 @@ class HopperCores {
     sync_some(2 + threadIdx.x / kWarpgroup, kWarpgroup);
   }
 
-  __device__ void await_all_warps() const { sync_some(1, kMathThreads); }
+  __device__ void await_all_warps() const { sync_some(1, math_threads()); }
 
   __device__ const Stage& acquire() const {
     shared_.filled[slot_].wait(parity_);
@@ -120,30 +121,55 @@ class HopperCores {
 };
 
 template <typename Format>
-__global__ void __launch_bounds__(HopperCores<Format>::kThreads, 1) attend(const __grid_constant__ AttentionJob job) {
+__global__ void __launch_bounds__((HopperCores<Format>::kMostSlabs + 1) * kWarpgroup, 1)
+    attend(const __grid_constant__ AttentionJob job) {
 #if ISOBIT_HOPPER_PASS
   using Cores = HopperCores<Format>;
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto& shared = *reinterpret_cast<typename Cores::Shared*>(shared_memory);
   allow_next_kernel();
-  const auto tile = QueryTile<Format>::of_block(job, Cores::kQueries);
+  const auto tile = QueryTile<Format>::of_block(job, math_threads() / kWarp * kWarpQueries);
   Cores cores(shared);
   await_previous_kernel();
-  if (shuffle(threadIdx.x, 0) < Cores::kMathThreads) {
+  if (shuffle(threadIdx.x, 0) < math_threads()) {
     claim_registers<Cores::kMathRegisters>();
     PromptWarp<Format, Cores>{job, tile, cores, shared}.run();
   } else {
     give_up_registers<24>();
-    if (threadIdx.x == Cores::kMathThreads) cores.copy_pages(tile.cached(job), tile.pages);
+    if (threadIdx.x == math_threads()) cores.copy_pages(tile.cached(job), tile.pages);
   }
 #endif
+}
+
+// In arbitrary units. Large tiles use a multiprocessor best; small ones spread a short step and fill its last round.
+double estimate_time(const Device& device, const AttentionJob& job, int slabs) {
+  constexpr double kPagesToStartAndEnd = 4;
+  constexpr double kIdleSlabs = 0.8;
+  double total = 0;
+  double shortest = INFINITY;
+  double longest = 0;
+  for (const Span& span : job.step.prompt_spans) {
+    const double first = kPagesToStartAndEnd + static_cast<double>(span.position) / kPageTokens;
+    const double last = first + static_cast<double>(span.rows) / kPageTokens;
+    total += (first + last) / 2 * ceil_div(span.rows * job.group_heads, slabs * kSlabQueries);
+    shortest = std::min(shortest, first);
+    longest = std::max(longest, last);
+  }
+  const int rounds = ceil_div(count_prompt_blocks(job, slabs * kSlabQueries), device.multiprocessors);
+  const double mean = total * job.layer.shape.kv_heads / device.multiprocessors;
+  return (slabs + kIdleSlabs) * std::max({mean, longest, rounds * shortest});
 }
 
 }  // namespace
 
 void attend_prompts_on_hopper(const Device& device, const AttentionJob& job) {
+  if (job.step.prompt_spans.empty()) return;
   with_cache_format(device, job.layer.shape, [&]<typename Format>(Format) {
-    launch_prompt_kernel<HopperCores<Format>>(device, attend<Format>, job);
+    using Cores = HopperCores<Format>;
+    const int slabs = std::ranges::min(std::views::iota(1, Cores::kMostSlabs + 1), {},
+                                       [&](int count) { return estimate_time(device, job, count); });
+    const dim3 blocks(count_prompt_blocks(job, slabs * kSlabQueries));
+    launch(device, attend<Format>, {blocks, (slabs + 1) * kWarpgroup, sizeof(typename Cores::Shared)}, job);
   });
 }
 
