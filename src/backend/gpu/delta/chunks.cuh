@@ -5,7 +5,7 @@
 // the decay from after each token to after the chunk. Then, with * for elementwise products,
 //
 //   T = D * (diag(1 / beta) + strictly_lower(K K^T))^-1        P = D * Q K^T           in solve.cuh, all chunks at once
-//   U = T (V - entry * K S^T)                                                          in scan.cu, chunk after chunk
+//   U = T (V - entry * K S^T)                                                          in scan.cuh, chunk after chunk
 //   O = entry * Q S^T + P U                                    S' = decay S + (exit * U)^T K
 #pragma once
 
@@ -24,7 +24,7 @@ static_assert(kChunkTokens % kChunk == 0);
 constexpr int kKeys = 128;
 // The side of a tensor-core tile.
 constexpr int kSide = 16;
-// Values are padded to a multiple of this, with garbage.
+// A head's outputs are padded to a multiple of this.
 constexpr int kValueBlock = 64;
 
 // The two arithmetics. Q, K, T and P lie within [-1, 1], and are stored times kUnit.
@@ -131,8 +131,8 @@ class Chunks {
       : memory_(memory), rows_(rows), value_stride_(round_up(value_dim, kValueBlock)) {
     const auto bytes_of = [&](size_t per_row) { return round_up(per_row * rows, kAlignment); };
     solutions_ = bytes_of(sizeof(uint4) * key_heads * QueriesAndKeys<Math>::kRowPieces);
-    values_ = solutions_ + bytes_of(sizeof(uint4) * value_heads * Solution<Math>::kPieces);
-    bytes_ = values_ + bytes_of(sizeof(Value) * value_heads * value_stride_);
+    outputs_ = solutions_ + bytes_of(sizeof(uint4) * value_heads * Solution<Math>::kPieces);
+    bytes_ = outputs_ + bytes_of(sizeof(Value) * value_heads * value_stride_);
   }
 
   size_t bytes() const { return bytes_; }
@@ -144,9 +144,8 @@ class Chunks {
   __device__ uint4* solution(int head, int piece, int row) const {
     return reinterpret_cast<uint4*>(memory_ + solutions_) + index(head * Solution<Math>::kPieces + piece, row);
   }
-  // The scan puts the outputs in their place.
-  __device__ Value* values(int head, int row) const {
-    return reinterpret_cast<Value*>(memory_ + values_) + index(head, row) * value_stride_;
+  __device__ Value* outputs(int head, int row) const {
+    return reinterpret_cast<Value*>(memory_ + outputs_) + index(head, row) * value_stride_;
   }
 
  private:
@@ -156,7 +155,7 @@ class Chunks {
   int rows_;
   int value_stride_;
   size_t solutions_;
-  size_t values_;
+  size_t outputs_;
   size_t bytes_;
 };
 
@@ -195,15 +194,5 @@ struct alignas(sizeof(Value) * kCount < 16 ? sizeof(Value) * kCount : 16) Packed
     }
   }
 };
-
-struct ScanShape {
-  int value_heads;
-  int heads_per_key;
-  int spans;
-};
-
-// scan.cu: carries each span's state through its solved chunks.
-template <typename Math>
-void scan(const Device& device, const Chunks<Math>& chunks, const States& states, const Span* spans, ScanShape shape);
 
 }  // namespace isobit::gpu::delta

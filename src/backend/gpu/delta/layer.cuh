@@ -51,16 +51,15 @@ struct Part {
 
 class DecayRate {
  public:
-  __device__ DecayRate(const GatedDelta& layer, int head)
-      : rate_(expf(layer.a_log[head])), bias_(layer.dt_bias[head]) {}
+  __device__ DecayRate(const GatedDelta& layer, int head) : log_rate_(layer.a_log[head]), bias_(layer.dt_bias[head]) {}
 
   __device__ float log_decay(float a) const {
     const float x = a + bias_;
-    return -rate_ * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
+    return -expf(log_rate_) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
   }
 
  private:
-  float rate_;
+  float log_rate_;
   float bias_;
 };
 

@@ -1,105 +1,18 @@
-// The sequential part of the chunked rule: U, O and S' of chunks.cuh.
+// U, O and S' of chunks.cuh, for a block of the state that stays in registers.
 //
-// Rows of the state are independent, so a pair of warps keeps 16 of them in registers for a whole span, each warp with
-// half of the keys. Everything is computed transposed, with values as rows: each product then leaves the tensor core in
-// the layout in which the next one takes it, and only sums over the keys pass between the two warps. Two more warps of
-// each block do nothing but fetch chunks.
-#include <algorithm>
+// Rows of the state are independent, so a pair of warps takes 16 of them, each warp with half of the keys. Everything
+// is computed transposed, with values as rows: each product then leaves the tensor core in the layout in which the next
+// one takes it, and only sums over the keys pass between the two warps.
+#pragma once
 
-#include "backend/gpu/delta/chunks.cuh"
+#include "backend/gpu/delta/stage.cuh"
 
 namespace isobit::gpu::delta {
-namespace {
 
-constexpr int kLoaderThreads = 2 * kWarp;
 constexpr int kPairThreads = 2 * kWarp;
-constexpr int kMaxStages = 4;
+constexpr int kFirstPairBarrier = 2;
 constexpr int kTokenTiles = kChunk / kSide;
 constexpr int kOwnKeyTiles = kKeys / kSide / 2;
-constexpr int kChunkBarrier = 1;
-constexpr int kFirstPairBarrier = 2;
-
-constexpr int threads_for(int pairs) { return pairs * kPairThreads + kLoaderThreads; }
-
-// One chunk in shared memory. Tokens past the span's end are all zeros, and so change nothing.
-template <typename Math, int kPairs>
-struct Stage {
-  using Value = typename Math::Value;
-  static constexpr int kPieceValues = sizeof(uint4) / sizeof(Value);
-
-  QueriesAndKeys<Math> vectors;
-  uint4 solution[Solution<Math>::kPieces][kChunk];
-  Value values[kChunk][kPairs * kSide + kPieceValues];
-
-  __device__ const Decays& decays(int token) const {
-    return reinterpret_cast<const Decays&>(solution[Solution<Math>::kDecays][token]);
-  }
-
-  // A tile of T or P.
-  __device__ Tile<Math> triangle_as_b(int first_piece, int row_tile, int column_tile) const {
-    const int lane = threadIdx.x % kWarp;
-    return Tile<Math>::template load<true>(
-        &solution[first_piece + 2 * row_tile + lane / 16][column_tile * kSide + lane % 16],
-        Solution<Math>::kTermPieces * kChunk);
-  }
-};
-
-// A block's share of the work.
-struct Task {
-  Span span;
-  int key_head;
-  int head;
-  int first_value;
-
-  __device__ int chunks() const { return ceil_div(span.rows, kChunk); }
-};
-
-template <typename Math, int kPairs>
-__device__ void fetch_chunk(Stage<Math, kPairs>& stage, const Chunks<Math>& chunks, const Task& task, int chunk) {
-  const unsigned thread = threadIdx.x % kLoaderThreads;
-  const int first_row = task.span.first_row + chunk * kChunk;
-  const int count = task.span.rows - chunk * kChunk;
-
-  constexpr int kRowPieces = QueriesAndKeys<Math>::kRowPieces;
-  const uint4* vectors = chunks.queries_and_keys(task.key_head, first_row) + thread;
-#pragma unroll
-  for (int first = 0; first < kChunk * kRowPieces; first += kLoaderThreads) {
-    const int token = first / kRowPieces + thread / kRowPieces;
-    copy_async(&stage.vectors.rows[token][thread % kRowPieces], vectors + first, token < count);
-  }
-  const int lane = thread % kWarp;
-#pragma unroll
-  for (int first = 0; first < Solution<Math>::kPieces; first += kLoaderThreads / kWarp) {
-    const int piece = first + thread / kWarp;
-    if (piece >= Solution<Math>::kPieces) break;
-    copy_async(&stage.solution[piece][lane], chunks.solution(task.head, piece, first_row + lane), lane < count);
-  }
-  constexpr int kPieceValues = Stage<Math, kPairs>::kPieceValues;
-  constexpr int kValuePieces = kPairs * kSide / kPieceValues;
-  const int value = thread % kValuePieces * kPieceValues;
-  const auto* values = chunks.values(task.head, first_row) + task.first_value + value;
-#pragma unroll
-  for (int first = 0; first < kChunk; first += kLoaderThreads / kValuePieces) {
-    const int token = first + thread / kValuePieces;
-    copy_async(&stage.values[token][value], values + token * chunks.value_stride(), token < count);
-  }
-}
-
-// Meets the other warps once for each chunk, when it has arrived and they are done with the one before.
-template <typename Math, int kPairs>
-__device__ void fetch_chunks(Stage<Math, kPairs>* stages, int stage_count, const Chunks<Math>& chunks,
-                             const Task& task) {
-  static_assert(kMaxStages == 4);
-  for (int next = 0, stage = 0; next < task.chunks() + stage_count - 1; ++next) {
-    if (next >= stage_count - 1) {
-      stage_count == 2 ? await_copies<0>() : stage_count == 3 ? await_copies<1>() : await_copies<2>();
-      sync_some(kChunkBarrier, threads_for(kPairs));
-    }
-    if (next < task.chunks()) fetch_chunk(stages[stage], chunks, task, next);
-    commit_copies();
-    if (++stage == stage_count) stage = 0;
-  }
-}
 
 // Calls visit(tile, half, i, row, column) for each number that this lane has of kTiles results side by side. The lane's
 // two rows, 0 and 1, stand for neighbouring values.
@@ -223,7 +136,6 @@ class StateBlock {
     sync_pair();
     mailbox_.add(1 - warp(), 0, errors[0]);
     mailbox_.add(1 - warp(), 1, errors[1]);
-    mailbox_.put(1 - warp(), 0, outputs[1]);
 
     // U. Its numbers are at most kChunk times the largest error, so the errors' scale serves, with that much room.
     for_each_number<kTokenTiles>([&](int tile, int half, int i, int, int) {
@@ -238,6 +150,8 @@ class StateBlock {
     constexpr float kShrink = 1 / (Math::kUnit * kChunk);
     const float shrink[] = {kShrink, kShrink};
     const float restore[] = {scales.from[0] * (kChunk / Math::kUnit), scales.from[1] * (kChunk / Math::kUnit)};
+
+    mailbox_.put(1 - warp(), 0, outputs[1]);
 
     // P U.
     Sums within = {};
@@ -321,70 +235,5 @@ class StateBlock {
   Mailbox& mailbox_;
   Sums state_[kOwnKeyTiles] = {};
 };
-
-template <typename Math, int kPairs>
-__global__ void __launch_bounds__(threads_for(kPairs), 1)
-    scan_chunks(const Chunks<Math> chunks, const States states, const Span* spans, int heads_per_key, int stage_count) {
-  extern __shared__ uint4 shared[];
-  auto* mailboxes = reinterpret_cast<Mailbox*>(shared);
-  auto* stages = reinterpret_cast<Stage<Math, kPairs>*>(mailboxes + kPairs);
-  allow_next_kernel();
-  const int head = blockIdx.y;
-  const Task task{spans[blockIdx.z], head / heads_per_key, head, static_cast<int>(blockIdx.x) * kPairs * kSide};
-  await_previous_kernel();
-  if (threadIdx.x >= kPairs * kPairThreads) {
-    fetch_chunks(stages, stage_count, chunks, task);
-    return;
-  }
-
-  StateBlock<Math, kPairs> state(mailboxes);
-  if (task.span.position > 0) state.load(states, task);
-  auto* out = chunks.values(head, task.span.first_row) + task.first_value + state.value();
-#pragma unroll 1
-  for (int left = task.span.rows, stage = 0; left > 0; left -= kChunk, out += kChunk * chunks.value_stride()) {
-    sync_some(kChunkBarrier, threads_for(kPairs));
-    state.advance(stages[stage], out, chunks.value_stride(), left);
-    if (++stage == stage_count) stage = 0;
-  }
-  state.save(states, task);
-}
-
-template <typename Math, int kPairs>
-constexpr size_t shared_bytes_for(int stages) {
-  return kPairs * sizeof(Mailbox) + stages * sizeof(Stage<Math, kPairs>);
-}
-
-template <typename Math, int kPairs>
-void launch_scan(const Device& device, const Chunks<Math>& chunks, const States& states, const Span* spans,
-                 ScanShape shape) {
-  static_assert(kValueBlock % (kPairs * kSide) == 0);
-  const dim3 blocks(chunks.value_stride() / (kPairs * kSide), shape.value_heads, shape.spans);
-  int stages = kMaxStages;
-  while (shared_bytes_for<Math, kPairs>(stages) > device.max_shared_bytes) --stages;
-  stages = stages;
-  size_t shared_bytes = shared_bytes_for<Math, kPairs>(stages);
-  // Blocks start as the previous kernel drains, and would otherwise crowd onto the first multiprocessors to fall idle.
-  if (blocks.x * blocks.y * blocks.z <= device.multiprocessors) {
-    shared_bytes = std::max(shared_bytes, device.max_shared_bytes / 2 + 1024);
-  }
-  launch(device, scan_chunks<Math, kPairs>, {blocks, threads_for(kPairs), shared_bytes}, chunks, states, spans,
-         shape.heads_per_key, stages);
-}
-
-}  // namespace
-
-// Narrow blocks spread a lone span over the whole GPU, and wide ones fetch each key half as often. The bits are equal.
-template <typename Math>
-void scan(const Device& device, const Chunks<Math>& chunks, const States& states, const Span* spans, ScanShape shape) {
-  constexpr int kWide = kValueBlock / kSide;
-  static_assert(shared_bytes_for<Math, kWide / 2>(2) <= 99 << 10);
-  const int wide_blocks = chunks.value_stride() / kValueBlock * shape.value_heads * shape.spans;
-  const bool wide =
-      2 * wide_blocks > device.multiprocessors && shared_bytes_for<Math, kWide>(2) <= device.max_shared_bytes;
-  (wide ? launch_scan<Math, kWide> : launch_scan<Math, kWide / 2>)(device, chunks, states, spans, shape);
-}
-
-template void scan(const Device&, const Chunks<Rounded>&, const States&, const Span*, ScanShape);
-template void scan(const Device&, const Chunks<Exact>&, const States&, const Span*, ScanShape);
 
 }  // namespace isobit::gpu::delta
