@@ -11,7 +11,9 @@ namespace {
 // Copying and printing a value recurse, and adding a key takes time in proportion to the keys so far. The library's
 // callback parser could bound both, but it takes quadratic time on an array of objects.
 void check_limits(std::string_view text, std::string_view what) {
+  constexpr int64_t kMaxComparisons = int64_t{kMaxJsonKeys} * (kMaxJsonKeys + 1024) / 2;
   std::vector<int> keys;  // of each open value
+  int64_t comparisons = 0;
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
@@ -24,6 +26,8 @@ void check_limits(std::string_view text, std::string_view what) {
       require(keys.size() <= kMaxJsonDepth, "{} is nested more than {} levels deep", what, kMaxJsonDepth);
     } else if (c == ':' && !keys.empty()) {
       require(++keys.back() <= kMaxJsonKeys, "{} has an object with more than {} keys", what, kMaxJsonKeys);
+      comparisons += keys.back();
+      require(comparisons <= kMaxComparisons, "{} has too many objects with thousands of keys", what);
     } else if ((c == ']' || c == '}') && !keys.empty()) {
       keys.pop_back();
     }

@@ -35,7 +35,8 @@ void check_range(std::string_view name, T value, std::type_identity_t<T> low, st
 }
 
 void check_choice(std::string_view name, std::string_view value, std::initializer_list<std::string_view> choices) {
-  require(std::ranges::count(choices, value) > 0, "{} must be one of {}, not {:?}", name, fmt::join(choices, ", "), value);
+  require(std::ranges::count(choices, value) > 0, "{} must be one of {}, not {:?}", name, fmt::join(choices, ", "),
+          value);
 }
 
 void check_sampling(const SamplingParams& sampling, const EngineInfo& info) {
@@ -58,7 +59,8 @@ void check_sampling(const SamplingParams& sampling, const EngineInfo& info) {
   }
   check_token_ids(sampling.stop_token_ids, "stop_token_ids", info);
   check_range("the number of stop strings", sampling.stop.size(), 0, kMaxStopStrings);
-  for (const std::string& stop : sampling.stop) check_range("a stop string's length", stop.size(), 1, kMaxStopStringBytes);
+  for (const std::string& stop : sampling.stop)
+    check_range("a stop string's length", stop.size(), 1, kMaxStopStringBytes);
   require(sampling.stop.empty() || (info.has_tokenizer && sampling.detokenize),
           "stop strings need text, which needs a tokenizer and detokenize; use stop_token_ids");
 }

@@ -39,12 +39,13 @@ SamplingParams recommended_sampling(const GenerationConfig& config) {
 ModelCost cost_of(const Model& model, const ModelNeeds& needs) {
   const bool tied = &model.head() == &model.embedding();
   const int64_t head_values = int64_t{model.head().source.rows()} * model.head().source.inputs();
-  return {.weight_bytes = static_cast<double>(model.parameters().bytes() - (tied ? 0 : stored_bytes(model.embedding()))),
-          .kv_bytes_per_token = static_cast<double>(needs.page_bytes) / kPageTokens,
-          .state_bytes = 2 * static_cast<double>(needs.slot_bytes),
-          .flops_per_token = 2 * static_cast<double>(model.parameters().count() - (tied ? 1 : 2) * head_values),
-          .flops_per_key = static_cast<double>(needs.flops_per_key),
-          .flops_per_logit_row = 2 * static_cast<double>(head_values)};
+  return {
+      .weight_bytes = static_cast<double>(model.parameters().bytes() - (tied ? 0 : stored_bytes(model.embedding()))),
+      .kv_bytes_per_token = static_cast<double>(needs.page_bytes) / kPageTokens,
+      .state_bytes = 2 * static_cast<double>(needs.slot_bytes),
+      .flops_per_token = 2 * static_cast<double>(model.parameters().count() - (tied ? 1 : 2) * head_values),
+      .flops_per_key = static_cast<double>(needs.flops_per_key),
+      .flops_per_logit_row = 2 * static_cast<double>(head_values)};
 }
 
 }  // namespace
@@ -137,7 +138,8 @@ Engine::Engine(const EngineOptions& options) : parts_(std::make_unique<Parts>())
                 .weight_bytes = parts.model->parameters().bytes(),
                 .cache_bytes = plan.cache_bytes(),
                 .has_tokenizer = parts.tokenizer != nullptr,
-                .default_sampling = recommended_sampling(options.generation_config == "auto" ? checkpoint->generation_config() : GenerationConfig{}),
+                .default_sampling = recommended_sampling(
+                    options.generation_config == "auto" ? checkpoint->generation_config() : GenerationConfig{}),
                 .notices = plan.notices,
                 .cost = cost_of(*parts.model, plan.needs)};
   parts.runner = std::make_unique<Runner>(

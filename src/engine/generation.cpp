@@ -52,7 +52,8 @@ Harvest Generation::add_to(Batch& batch, const Work& work) {
   Harvest harvest{.next_token = work.reaches_end && job_->max_new_tokens > 0, .reaches_end = work.reaches_end};
   if (const std::optional<int> alternatives = job_->sampling.prompt_logprobs) {
     // A prompt that is recomputed after preemption is not scored again.
-    for (int& position = progress().scores_planned; position < end && position + 1 < std::ssize(job_->prompt); ++position) {
+    for (int& position = progress().scores_planned; position < end && position + 1 < std::ssize(job_->prompt);
+         ++position) {
       batch.sampled_rows.push_back(first_row + position - work.position);
       batch.requests.push_back({.given = job_->prompt[position + 1], .top_logprobs = *alternatives});
       ++harvest.prompt_scores;

@@ -5,7 +5,9 @@
 namespace isobit {
 
 LogitEdits::LogitEdits(const SamplingParams& sampling, std::span<const int32_t> prompt)
-    : presence_(sampling.presence_penalty), frequency_(sampling.frequency_penalty), repetition_(sampling.repetition_penalty) {
+    : presence_(sampling.presence_penalty),
+      frequency_(sampling.frequency_penalty),
+      repetition_(sampling.repetition_penalty) {
   for (const auto& [token, bias] : sampling.logit_bias) {
     Entry& biased = entry(token);
     biased.bias = edits_[biased.index].offset = bias;

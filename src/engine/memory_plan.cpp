@@ -24,7 +24,8 @@ size_t budget_of(const Backend& backend, double utilization) {
 
 }  // namespace
 
-MemoryPlan plan_memory(const EngineOptions& options, const ModelConfig& config, const Model& model, const Backend& backend) {
+MemoryPlan plan_memory(const EngineOptions& options, const ModelConfig& config, const Model& model,
+                       const Backend& backend) {
   int context = options.max_model_len.value_or(config.max_positions);
   require(context <= config.max_positions,
           "--max-model-len is {}, but this model was made for {} tokens; lower it, or scale rope with --hf-overrides",
@@ -54,7 +55,8 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelConfig& config, 
   size_t room = budget - weights - scratch;
   if (needs.slot_bytes * limits.slots > room / 2) {
     limits.slots = std::max(1, static_cast<int>(room / 2 / needs.slot_bytes));
-    plan.notices.push_back(fmt::format("memory holds the state of {} sequences at once; others will wait", limits.slots));
+    plan.notices.push_back(
+        fmt::format("memory holds the state of {} sequences at once; others will wait", limits.slots));
   }
   room -= needs.slot_bytes * limits.slots;
   size_t pages = std::min<size_t>(size_t{1} * limits.slots * ceil_div(context, kPageTokens), INT32_MAX / kPageTokens);
@@ -66,8 +68,8 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelConfig& config, 
     require(!options.max_model_len,
             "too little memory for --max-model-len {}: the cache holds {} tokens; lower it, or raise {}", context, fits,
             options.max_total_tokens ? "--max-total-tokens" : "--gpu-memory-utilization");
-    plan.notices.push_back(fmt::format("the cache holds {} tokens, so requests are limited to that, not the model's {}",
-                                       fits, context));
+    plan.notices.push_back(
+        fmt::format("the cache holds {} tokens, so requests are limited to that, not the model's {}", fits, context));
     context = fits;
   }
   plan.step = {.rows = limits.max_rows(), .spans = limits.slots, .context = context};

@@ -20,6 +20,7 @@ struct MemoryPlan {
 };
 
 // Fails, with the remedy, if the model or the context that was asked for does not fit.
-MemoryPlan plan_memory(const EngineOptions& options, const ModelConfig& config, const Model& model, const Backend& backend);
+MemoryPlan plan_memory(const EngineOptions& options, const ModelConfig& config, const Model& model,
+                       const Backend& backend);
 
 }  // namespace isobit

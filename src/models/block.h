@@ -48,7 +48,9 @@ struct Pass {
   // Where an op leaves the input of a block's last matmul.
   Operand inner(const Linear& consumer) const { return operand_for(consumer, inner_memory, step.rows); }
 
-  void add_to_residual(const Linear& linear) const { ops.linear_add(inner(linear), *linear.weight, linear.bias, residual); }
+  void add_to_residual(const Linear& linear) const {
+    ops.linear_add(inner(linear), *linear.weight, linear.bias, residual);
+  }
 
   static Operand operand_for(const Linear& consumer, std::byte* memory, int rows) {
     return {memory, rows, consumer.weight->inputs, consumer.weight->input_encoding};

@@ -12,7 +12,8 @@ const Family& find_family(std::string_view name) {
     if (family->name == name) return *family;
     known.push_back(family->name);
   }
-  fail("the architecture {:?} is not supported; choose a model whose model_type is one of {}", name, fmt::join(known, ", "));
+  fail("the architecture {:?} is not supported; choose a model whose model_type is one of {}", name,
+       fmt::join(known, ", "));
 }
 
 }  // namespace isobit

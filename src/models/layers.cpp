@@ -20,7 +20,8 @@ class SelfAttention final : public Block {
     input_layernorm_ = layer.norm("input_layernorm", config.hidden_size);
     qkv_proj_ = &self_attn.linear({{"q_proj", shape.key_column()}, {"k_proj", kv_width}, {"v_proj", kv_width}},
                                   config.hidden_size, Scope::Bias{options.qkv_bias});
-    o_proj_ = &self_attn.linear({{"o_proj", config.hidden_size}}, shape.output_columns(), Scope::Bias{options.output_bias});
+    o_proj_ =
+        &self_attn.linear({{"o_proj", config.hidden_size}}, shape.output_columns(), Scope::Bias{options.output_bias});
     attention_ = {.shape = shape, .score_scale = static_cast<float>(1 / std::sqrt(shape.head_dim))};
     if (options.qk_norm) {
       attention_.query_norm = self_attn.norm("q_norm", shape.head_dim);

@@ -55,7 +55,8 @@ ModelNeeds Model::needs(const StepLimits& limits) const {
 
 void Model::load(Checkpoint& checkpoint, const StepLimits& limits, int pages) {
   parameters_.load(checkpoint);
-  std::ranges::transform(scratch_sizes(limits), scratch_.begin(), [&](size_t bytes) { return backend_.allocate(bytes); });
+  std::ranges::transform(scratch_sizes(limits), scratch_.begin(),
+                         [&](size_t bytes) { return backend_.allocate(bytes); });
   for (const auto& block : blocks_) {
     const BlockNeeds needs = block->needs(backend_, limits);
     states_.push_back(backend_.allocate(needs.page_bytes * pages + needs.slot_bytes * limits.spans));

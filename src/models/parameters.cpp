@@ -68,7 +68,8 @@ const Linear& Scope::linear(const std::vector<Part>& parts, int inputs, Bias bia
   std::vector<float> biases;
   for (const Part& part : parts) {
     source.parts.push_back(matrix(part, inputs));
-    if (bias == Bias::kPresent) std::ranges::copy(decode(part.name + ".bias", {part.outputs}), std::back_inserter(biases));
+    if (bias == Bias::kPresent)
+      std::ranges::copy(decode(part.name + ".bias", {part.outputs}), std::back_inserter(biases));
   }
   return parameters_->declare(std::move(source), biases.empty() ? nullptr : parameters_->upload(biases));
 }

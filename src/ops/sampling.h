@@ -49,8 +49,8 @@ struct Sample {
 
 struct Sampling {
   const SampleRequest* requests;  // one per row
-  LogitEdit* edits;  // rows share none, and the op may overwrite them
-  Sample* samples;  // one per row
+  LogitEdit* edits;               // rows share none, and the op may overwrite them
+  Sample* samples;                // one per row
   int32_t* last_sampled;
 };
 

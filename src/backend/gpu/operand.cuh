@@ -24,6 +24,9 @@ enum class Encoding : int {
 constexpr int terms_of(Encoding encoding) { return encoding == Encoding::kTwoHalves ? 2 : 1; }
 
 struct OperandLayout {
+  // Scratch for a writer whose blocks each compute only part of a group.
+  static constexpr size_t kSpareBytesPerGroup = 2304;
+
   std::byte* data;
   int padded_rows;
   int groups;
@@ -36,7 +39,8 @@ struct OperandLayout {
         encoding(static_cast<Encoding>(operand.encoding)) {}
 
   static constexpr size_t max_bytes(int rows, int columns) {
-    return (2 * kGroupBytes + sizeof(float)) * round_up(rows, kSwizzleRows) * ceil_div(columns, kGroup);
+    const size_t group_bytes = (2 * kGroupBytes + sizeof(float)) * round_up(rows, kSwizzleRows);
+    return (group_bytes + kSpareBytesPerGroup) * ceil_div(columns, kGroup);
   }
 
   // Where the byte at `offset` of a row lies within that row.
@@ -49,6 +53,8 @@ struct OperandLayout {
   __host__ __device__ float* scale(int group, int row) const {
     return reinterpret_cast<float*>(term(groups, 0, 0)) + group * padded_rows + row;
   }
+
+  __device__ void* spare() const { return scale(groups, 0); }
 
   // Stores kCount (2, 4 or 8) values from `column` on. The whole warp calls this, and each aligned run of
   // kGroup / kCount lanes covers one group of one row, in order. Values past the last column must be zero.

@@ -1,5 +1,5 @@
-// Sampling, with one block for each row. Probabilities are integers, so their sums do not depend on any order, and
-// top-k and top-p find their bounds by histograms, with no sort.
+// Sampling, with one team of threads for each row: a cluster of blocks, or a lone block. Probabilities are integers, so
+// their sums do not depend on any order, and top-k and top-p find their bounds by histograms, with no sort.
 #include <cfloat>
 
 #include "backend/gpu/math.cuh"
@@ -11,6 +11,28 @@ namespace {
 constexpr int kThreads = 1024;
 using Mass = unsigned long long;
 
+__device__ int team_blocks() { return gridDim.x; }
+__device__ int team_threads() { return team_blocks() * kThreads; }
+__device__ int team_thread() { return blockIdx.x * kThreads + threadIdx.x; }
+
+template <typename T, typename Combine>
+__device__ T team_reduce(T value, Combine combine) {
+  __shared__ T of_block;
+  value = block_reduce<kThreads>(value, combine);
+  if (threadIdx.x == 0) of_block = value;
+  sync_cluster();
+  const T own = in_cluster_block(of_block, threadIdx.x % team_blocks());
+  value = shuffle(own, 0);
+  for (int block = 1; block < team_blocks(); ++block) value = combine(value, shuffle(own, block));
+  sync_cluster();
+  return value;
+}
+
+template <typename T>
+__device__ T team_sum(T value) {
+  return team_reduce(value, [](T a, T b) { return a + b; });
+}
+
 // A logit and its id as one number: higher logits first, then lower ids. No token's is 0.
 using Standing = unsigned long long;
 
@@ -21,9 +43,9 @@ __device__ Standing standing_of(float logit, int id) {
 
 __device__ int id_of(Standing standing) { return static_cast<int>(~static_cast<uint32_t>(standing)); }
 
-__device__ Standing block_best(Standing standing) {
-  return block_reduce<kThreads>(standing, [](Standing a, Standing b) { return a > b ? a : b; });
-}
+struct Better {
+  __device__ Standing operator()(Standing a, Standing b) const { return a > b ? a : b; }
+};
 
 // The sum over all earlier threads.
 __device__ Mass block_sum_before(Mass value, Mass& total) {
@@ -62,7 +84,7 @@ __device__ Crossing find_crossing(Mass value, Target target) {
   return crossing;
 }
 
-// A row in which thread t owns the runs of four ids t, t + kThreads and so on. A batch of runs is loaded at once.
+// A row whose runs of four ids are dealt out to the team's threads in turn. A batch of runs is loaded at once.
 struct Row {
   static constexpr int kRun = 4;
   static constexpr int kBatch = 4 * kRun;
@@ -70,7 +92,9 @@ struct Row {
   float* logits;
   int size;
 
-  static __device__ int id_at(int thread, int index) { return (index / kRun * kThreads + thread) * kRun + index % kRun; }
+  static __device__ int id_at(int thread, int index) {
+    return (index / kRun * team_threads() + thread) * kRun + index % kRun;
+  }
 
   // Calls visit(logits, index of the first among this thread's). Past the end, logits are -infinity.
   template <typename Visit>
@@ -79,7 +103,7 @@ struct Row {
       float batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; i += kRun) {
-        const int id = id_at(threadIdx.x, first + i);
+        const int id = id_at(team_thread(), first + i);
         if (size % kRun == 0 && id < size) {
           const float4 run = *reinterpret_cast<const float4*>(logits + id);
           batch[i] = run.x, batch[i + 1] = run.y, batch[i + 2] = run.z, batch[i + 3] = run.w;
@@ -96,7 +120,7 @@ struct Row {
   __device__ void for_each(Visit visit) const {
     for_each_batch([&](const float (&batch)[kBatch], int first) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) visit(batch[i], id_at(threadIdx.x, first + i));
+      for (int i = 0; i < kBatch; ++i) visit(batch[i], id_at(team_thread(), first + i));
     });
   }
 };
@@ -113,7 +137,7 @@ struct Summary {
 __device__ Summary summarize(const Row& row) {
   float highest = -FLT_MAX;
   float total = 0;
-  int best = Row::id_at(threadIdx.x, 0);
+  int best = Row::id_at(team_thread(), 0);
   row.for_each_batch([&](const float (&batch)[Row::kBatch], int first) {
     float top = highest;
     for (const float logit : batch) top = fmaxf(top, logit);
@@ -121,34 +145,34 @@ __device__ Summary summarize(const Row& row) {
       total *= expf(highest - top);
       highest = top;
 #pragma unroll
-      for (int i = Row::kBatch - 1; i >= 0; --i) best = batch[i] == top ? Row::id_at(threadIdx.x, first + i) : best;
+      for (int i = Row::kBatch - 1; i >= 0; --i) best = batch[i] == top ? Row::id_at(team_thread(), first + i) : best;
     }
     float sum = 0;
     for (const float logit : batch) sum += __expf(logit - highest);
     total += sum;
   });
   Summary summary{.own_best = best < row.size ? standing_of(highest, best) : 0};
-  summary.best = id_of(block_best(summary.own_best));
+  summary.best = id_of(team_reduce(summary.own_best, Better()));
   summary.highest = row.logits[summary.best];
-  summary.log_total = logf(block_sum<kThreads>(total * expf(highest - summary.highest)));
+  summary.log_total = logf(team_sum(total * expf(highest - summary.highest)));
   return summary;
 }
 
-// Each round takes the best of the threads' bests. The whole block then finds that thread's next.
+// Each round takes the best of the threads' bests. Each block then finds that thread's next.
 __device__ void list_top(const Row& row, const Summary& summary, int count, Sample& out) {
   Standing own = summary.own_best;
   for (int place = 0; place < count; ++place) {
-    const Standing taken = block_best(own);
+    const Standing taken = team_reduce(own, Better());
     const int id = id_of(taken);
-    if (threadIdx.x == 0) out.top[place] = {id, summary.logprob(row.logits[id])};
-    const int owner = id / Row::kRun % kThreads;
+    if (team_thread() == 0) out.top[place] = {id, summary.logprob(row.logits[id])};
+    const int owner = id / Row::kRun % team_threads();
     Standing next = 0;
     for (int index = threadIdx.x; Row::id_at(owner, index) < row.size; index += kThreads) {
       const Standing standing = standing_of(row.logits[Row::id_at(owner, index)], Row::id_at(owner, index));
       if (standing < taken) next = max(next, standing);
     }
-    next = block_best(next);
-    if (threadIdx.x == owner) own = next;
+    next = block_reduce<kThreads>(next, Better());
+    if (team_thread() == owner) own = next;
   }
 }
 
@@ -175,7 +199,7 @@ struct Depths {
   }
 };
 
-// The tokens within a limit, once they are few enough for shared memory. They are in no particular order.
+// A block's tokens within a limit, once they are few enough for shared memory. They are in no particular order.
 struct Shortlist {
   static constexpr int kCapacity = 4096;
 
@@ -192,7 +216,8 @@ struct Bins {
 
 class Drawer {
  public:
-  __device__ Drawer(const Depths& all, Shortlist& shortlist, Bins& bins) : all_(all), shortlist_(shortlist), bins_(bins) {}
+  __device__ Drawer(const Depths& all, Shortlist& shortlist, Bins& bins)
+      : all_(all), shortlist_(shortlist), bins_(bins) {}
 
   __device__ void keep_within(Depth limit) { limit_ = min(limit_, limit); }
 
@@ -248,7 +273,7 @@ class Drawer {
 
   __device__ Mass kept_mass(float logit) const { return all_.of(logit) <= limit_ ? mass_at(all_.of(logit)) : 0; }
 
-  // Lets `fill` add to bins, and returns this thread's.
+  // Lets `fill` add to bins, and returns the team's total of this thread's bin.
   template <typename Fill>
   __device__ Mass sum_into_bins(Fill fill) const {
     uint32_t* low = bins_.low;
@@ -261,8 +286,14 @@ class Drawer {
       const uint32_t carried = (mass >> 32) + (atomicAdd(&low[bin], part) > ~part ? 1 : 0);
       if (carried != 0) atomicAdd(&high[bin], carried);
     });
-    __syncthreads();
-    return Mass{high[threadIdx.x]} << 32 | low[threadIdx.x];
+    sync_cluster();
+    Mass sum = 0;
+    for (int block = 0; block < team_blocks(); ++block) {
+      const Bins& bins = in_cluster_block(bins_, block);
+      sum += Mass{bins.high[threadIdx.x]} << 32 | bins.low[threadIdx.x];
+    }
+    sync_cluster();
+    return sum;
   }
 
   template <typename Visit>
@@ -283,7 +314,7 @@ class Drawer {
         for (int i = 0; i < Row::kBatch; i += Row::kRun) {
           const Mass mass = lane_sum(kept_mass(batch[i]) + kept_mass(batch[i + 1]) + kept_mass(batch[i + 2]) +
                                      kept_mass(batch[i + 3]));
-          if (threadIdx.x % kWarp == 0) add(Row::id_at(threadIdx.x, first + i) >> shift, mass);
+          if (threadIdx.x % kWarp == 0) add(Row::id_at(team_thread(), first + i) >> shift, mass);
         }
       });
     });
@@ -302,43 +333,46 @@ __device__ int pick(const Row& row, const Summary& summary, const SampleRequest&
   if (request.temperature == 0 || !isfinite(summary.highest)) return summary.best;
   Drawer drawer({row, summary.highest, fminf(kDepthPerNat / request.temperature, FLT_MAX)}, shortlist, bins);
   if (request.min_p > 0) drawer.keep_within(__float2uint_rz(-logf(request.min_p) * kDepthPerNat));
-  if (request.top_k > 0) drawer.keep_until([](Depth) { return Mass{1}; }, [&](Mass) { return Mass(request.top_k - 1); });
+  if (request.top_k > 0)
+    drawer.keep_until([](Depth) { return Mass{1}; }, [&](Mass) { return Mass(request.top_k - 1); });
   if (request.top_p < 1) {
-    drawer.keep_until([](Depth depth) { return mass_at(depth); },
-                      [&](Mass total) { return static_cast<Mass>(fmax(ceil(double{request.top_p} * total), 1.0)) - 1; });
+    drawer.keep_until(
+        [](Depth depth) { return mass_at(depth); },
+        [&](Mass total) { return static_cast<Mass>(fmax(ceil(double{request.top_p} * total), 1.0)) - 1; });
   }
   return drawer.draw(request.uniform);
 }
 
 // Edits go into the row for the pick. Meanwhile each holds the raw logit, which is then put back.
 __device__ int pick_after_edits(const Row& row, const Summary& raw, const SampleRequest& request, LogitEdit* edits) {
-  __syncthreads();
-  for (int i = threadIdx.x; i < request.edits; i += kThreads) {
-    float& logit = row.logits[edits[i].token];
-    const float edited = edits[i].apply(logit);
-    edits[i].offset = logit;
+  const auto for_each_edit = [&](auto change) {
+    if (request.edits == 0) return;
+    sync_cluster();
+    for (int i = team_thread(); i < request.edits; i += team_threads()) change(edits[i], row.logits[edits[i].token]);
+    sync_cluster();
+  };
+  for_each_edit([](LogitEdit& edit, float& logit) {
+    const float edited = edit.apply(logit);
+    edit.offset = logit;
     logit = edited;
-  }
-  __syncthreads();
+  });
   const int id = pick(row, request.edits > 0 ? summarize(row) : raw, request);
-  __syncthreads();
-  for (int i = threadIdx.x; i < request.edits; i += kThreads) row.logits[edits[i].token] = edits[i].offset;
-  __syncthreads();
+  for_each_edit([](const LogitEdit& edit, float& logit) { logit = edit.offset; });
   return id;
 }
 
 __global__ void __launch_bounds__(kThreads) sample_rows(Matrix logits, Sampling sampling) {
   await_previous_kernel();
-  const Row row{logits.row(blockIdx.x), logits.columns};
-  const SampleRequest request = sampling.requests[blockIdx.x];
-  Sample& out = sampling.samples[blockIdx.x];
+  const Row row{logits.row(blockIdx.y), logits.columns};
+  const SampleRequest request = sampling.requests[blockIdx.y];
+  Sample& out = sampling.samples[blockIdx.y];
 
   const Summary raw = summarize(row);
   const bool sound = !isnan(raw.log_total);
   int id = request.given;
   if (id == kNoToken) id = sound ? pick_after_edits(row, raw, request, sampling.edits + request.first_edit) : 0;
   const float chosen = row.logits[id];
-  if (threadIdx.x == 0) {
+  if (team_thread() == 0) {
     out.token = {id, raw.logprob(chosen)};
     if (request.slot != kNoSlot) sampling.last_sampled[request.slot] = id;
   }
@@ -346,8 +380,8 @@ __global__ void __launch_bounds__(kThreads) sample_rows(Matrix logits, Sampling 
 
   int higher = 0;
   if (chosen < raw.highest) row.for_each([&](float logit, int /*id*/) { higher += logit > chosen ? 1 : 0; });
-  higher = block_sum<kThreads>(higher);
-  if (threadIdx.x == 0) out.rank = 1 + higher;
+  higher = team_sum(higher);
+  if (team_thread() == 0) out.rank = 1 + higher;
   list_top(row, raw, request.top_logprobs, out);
 }
 
@@ -355,7 +389,9 @@ __global__ void __launch_bounds__(kThreads) sample_rows(Matrix logits, Sampling 
 
 void sample(const Device& device, Matrix logits, const Sampling& sampling) {
   static_assert(kMaxVocabulary <= kThreads * kThreads, "a draw searches two levels");
-  launch(device, sample_rows, {dim3(logits.rows), kThreads}, logits, sampling);
+  const int team = device.hopper ? 8 : 1;
+  launch(device, sample_rows, {.blocks = dim3(team, logits.rows), .threads = kThreads, .cluster_blocks = team}, logits,
+         sampling);
 }
 
 }  // namespace isobit::gpu

@@ -62,6 +62,39 @@ __device__ inline bool arrives_last(int* counter, int blocks) {
   return before == blocks - 1;
 }
 
+// Clusters of blocks, which share their shared memory. Where a GPU has none, each block is its own cluster.
+
+__device__ inline void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
+template <typename T>
+__device__ inline const T& in_cluster_block(const T& shared, [[maybe_unused]] int block) {
+  const T* twin = &shared;
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(&shared), "r"(block));
+#endif
+  return *twin;
+}
+
+// Counts toward sync_some without waiting. What this thread wrote before is seen by those that wait.
+__device__ inline void arrive_some(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Loads constant data that no cache should keep, or zeros unless `present`.
+__device__ inline uint4 load_once(const uint4* global, bool present) {
+  uint4 r{};
+  if (present) {
+    asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "l"(global));
+  }
+  return r;
+}
+
 // Copies of 16 bytes from global to shared memory, in the background.
 
 __device__ inline uint32_t shared_address(const void* pointer) {

@@ -50,7 +50,8 @@ __global__ void pack_rows(const Block* stored, int rows, int columns, Placement 
   for (int column = 2 * lane; column < columns; column += kGroup) {
     float low = value(column) * scale.to_half;
     float high = value(column + 1) * scale.to_half;
-    for (int plane = 0; plane < weight.planes; ++plane) pair_at(weight, row, column, plane) = take_term<Half>(low, high);
+    for (int plane = 0; plane < weight.planes; ++plane)
+      pair_at(weight, row, column, plane) = take_term<Half>(low, high);
   }
 }
 
@@ -117,7 +118,7 @@ std::unique_ptr<Weight> pack(const Device& device, const WeightSource& source) {
 
   WeightLayout& layout = weight->layout;
   layout.planes = std::ranges::any_of(source.parts, is_stored_as<F32>) ? 2 : 1;
-  layout.strips = ceil_div(source.rows(), kStripRows);
+  layout.strips = round_up(ceil_div(source.rows(), kStripRows), kSlabStrips);
   layout.blocks = ceil_div(source.inputs(), kGroup) * layout.planes;
   const size_t value_bytes = size_t{kBlockBytes} * layout.strips * layout.blocks;
   const size_t bytes = value_bytes + sizeof(float) * layout.strips * kStripRows;

@@ -12,6 +12,6 @@ void add_layer(const Scope& layer, LayerKind /*kind*/, Blocks& blocks) {
 
 }  // namespace
 
-const Family kQwen2{.name = "qwen2",  .add_layer = add_layer};
+const Family kQwen2{.name = "qwen2", .add_layer = add_layer};
 
 }  // namespace isobit

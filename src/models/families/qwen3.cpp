@@ -13,6 +13,6 @@ void add_layer(const Scope& layer, LayerKind /*kind*/, Blocks& blocks) {
 
 }  // namespace
 
-const Family kQwen3{.name = "qwen3",  .add_layer = add_layer};
+const Family kQwen3{.name = "qwen3", .add_layer = add_layer};
 
 }  // namespace isobit

@@ -7,7 +7,10 @@ namespace {
 
 void add_layer(const Scope& layer, LayerKind kind, Blocks& blocks) {
   const bool bias = layer.config().attention_bias;
-  blocks.push_back(kind == LayerKind::kGatedDelta ? gated_delta_net(layer) : self_attention(layer, {.qkv_bias = bias, .output_bias = bias, .qk_norm = true, .gated = true}));
+  blocks.push_back(
+      kind == LayerKind::kGatedDelta
+          ? gated_delta_net(layer)
+          : self_attention(layer, {.qkv_bias = bias, .output_bias = bias, .qk_norm = true, .gated = true}));
   blocks.push_back(gated_mlp(layer));
 }
 

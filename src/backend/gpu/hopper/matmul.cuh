@@ -15,7 +15,6 @@ struct HopperTile {
   int tokens;
   int blocks;  // in a stage; must divide the weight's
   int stages;
-  int cluster;    // blocks of threads that take neighbouring rows and share each copy of the operand
   int residents;  // blocks of threads on a multiprocessor
 
   constexpr int rows() const { return warpgroups * slabs * 64; }
@@ -31,7 +30,6 @@ struct HopperMatmul {
   static constexpr int kOctets = kTokens / kOctet;
   static constexpr int kBlocks = kTile.blocks;
   static constexpr int kStages = kTile.stages;
-  static constexpr int kCluster = kTile.cluster;
   static constexpr int kResidents = kTile.residents;
   static constexpr int kMathThreads = kTile.warpgroups * kWarpgroup;
   // The copy warps come as a whole warpgroup when they must hand over their registers.
@@ -63,61 +61,72 @@ struct HopperMatmul {
   Shared& shared;
   int lane = threadIdx.x % kWarp;
   int warp = shuffle(threadIdx.x / kWarp, 0);
-  int rank = blockIdx.x % kCluster;
 
-  static constexpr int cluster_tiles(const Matmul& job) {
-    return ceil_div(job.tokens, kTokens) * ceil_div(job.weight.strips, kStrips * kCluster);
+  static constexpr int tiles(const Matmul& job) {
+    return ceil_div(job.tokens, kTokens) * ceil_div(job.weight.strips, kStrips);
   }
 
+  struct Tile {
+    int first_strip;
+    int first_token;
+    bool is_last;  // for this block of threads
+  };
+
   // Tokens vary fastest, so that weights leave memory once and the operand stays in L2.
-  template <typename Visit>
-  __device__ void for_each_tile(Visit visit) const {
+  __device__ Tile tile_at(int index) const {
     const int token_tiles = ceil_div(job.tokens, kTokens);
-    for (int tile = blockIdx.x / kCluster; tile < cluster_tiles(job); tile += gridDim.x / kCluster) {
-      visit((tile / token_tiles * kCluster + rank) * kStrips, tile % token_tiles * kTokens);
-    }
+    return {index / token_tiles * kStrips, index % token_tiles * kTokens, index + gridDim.x >= tiles(job)};
   }
 
   template <typename Fill>
   __device__ void fill_stages(Fill fill) const {
     Cursor at;
-    for_each_tile([&](int first_strip, int first_token) {
+    for (int index = blockIdx.x; index < tiles(job); index += gridDim.x) {
+      const Tile tile = tile_at(index);
       for (int block = 0; block < job.weight.blocks; block += kBlocks, at.advance()) {
         shared.drained[at.slot].wait(at.parity ^ 1);
-        fill(at.slot, first_strip, first_token, block);
+        fill(at.slot, tile, block);
       }
-    });
+    }
   }
 
   __device__ void copy_weights() const {
-    fill_stages([&](int slot, int first_strip, int /*first_token*/, int block) {
-      if (lane == 0) shared.filled[slot].arrive_expecting(sizeof(Stage::weights));
-      if (lane < kStrips) {
-        copy_bulk(shared.stages[slot].weights[lane], job.weight.block(first_strip + lane, block), kBlocks * kBlockBytes,
-                  shared.filled[slot]);
+    fill_stages([&](int slot, const Tile& tile, int block) {
+      Stage& stage = shared.stages[slot];
+      shared.filled[slot].arrive_expecting(sizeof(stage.weights));
+#pragma unroll
+      for (int slab = 0; slab < kStrips / kSlabStrips; ++slab) {
+        copy_bulk(stage.weights[slab], job.weight.block(tile.first_strip + slab * kSlabStrips, block),
+                  sizeof(stage.weights[slab]), shared.filled[slot]);
       }
-      sync_warp();
+      if (tile.is_last && block + kBlocks > job.handover_block) allow_next_kernel();
     });
   }
 
   __device__ void copy_operand() const {
     constexpr int kScaleBytes = Math::kScaled ? sizeof(float) : 0;
-    fill_stages([&](int slot, int /*first_strip*/, int first_token, int block) {
+    // A batch that is exactly one tile lies in memory as it does in a stage.
+    const bool contiguous = job.x.padded_rows == kTokens && job.weight.planes == 1;
+    fill_stages([&](int slot, const Tile& tile, int block) {
+      const int tokens = min(kTokens, job.x.padded_rows - tile.first_token);
       Barrier& filled = shared.filled[slot];
-      const int tokens = min(kTokens, job.x.padded_rows - first_token);
-      if (lane == 0) filled.arrive_expecting(kBlocks * tokens * (Math::kTerms * kGroupBytes + kScaleBytes));
-      if (lane < kBlocks * Math::kTerms) {
-        const int index = lane / Math::kTerms;
-        const int term = lane % Math::kTerms;
-        const int group = job.weight.group_of(block + index);
-        const int share = tokens / kCluster;
-        copy_bulk<kCluster>(shared.stages[slot].terms[index][term][rank * share],
-                            job.x.term(group, term, first_token + rank * share), share * kGroupBytes, filled);
-        if (Math::kScaled && term == 0) {
-          copy_bulk(shared.scales[slot][index], job.x.scale(group, first_token), tokens * kScaleBytes, filled);
-        }
+      filled.arrive_expecting(kBlocks * tokens * (Math::kTerms * kGroupBytes + kScaleBytes));
+      if (contiguous) {
+        copy_bulk(shared.stages[slot].terms, job.x.term(block, 0, 0), sizeof(Stage::terms), filled);
+        if (Math::kScaled) copy_bulk(shared.scales[slot], job.x.scale(block, 0), sizeof(shared.scales[slot]), filled);
+        return;
       }
-      sync_warp();
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const int group = job.weight.group_of(block + i);
+#pragma unroll
+        for (int term = 0; term < Math::kTerms; ++term) {
+          copy_bulk(shared.stages[slot].terms[i][term], job.x.term(group, term, tile.first_token), tokens * kGroupBytes,
+                    filled);
+        }
+        if (Math::kScaled)
+          copy_bulk(shared.scales[slot][i], job.x.scale(group, tile.first_token), tokens * kScaleBytes, filled);
+      }
     });
   }
 
@@ -128,12 +137,8 @@ struct HopperMatmul {
     const Stage& stage = shared.stages[slot];
     uint4 a[kBlocks][kSlabs][kTilesPerBlock];
 #pragma unroll
-    for (int i = 0; i < kBlocks * kSlabs; ++i) {
-#pragma unroll
-      for (int tile = 0; tile < kTilesPerBlock; ++tile) {
-        a[i / kSlabs][i % kSlabs][tile] = stage.weights[strip_of(i % kSlabs)][i / kSlabs][tile][lane];
-      }
-    }
+    for (int i = 0; i < kBlocks * kSlabs; ++i)
+      stage.load_weights(strip_of(i % kSlabs), i / kSlabs, a[i / kSlabs][i % kSlabs]);
     float fresh[kBlocks][kSlabs][kOctets][4];
     if constexpr (!Math::kScaled) pin_registers(sums);
     cute::warpgroup_arrive();
@@ -144,7 +149,7 @@ struct HopperMatmul {
       const int slab = i % kSlabs;
 #pragma unroll
       for (int link = 0; link < Math::kTerms * kTilesPerBlock; ++link) {
-        const int term = Math::kTerms - 1 - link / kTilesPerBlock;
+        const int term = Math::term_of(link);
         const int tile = link % kTilesPerBlock;
         const int offset = (block * Math::kTerms + term) * kTokens * kGroupBytes + tile * 32;
         wgmma<typename Math::Element>(Math::kScaled ? fresh[block][slab] : sums[slab], a[block][slab][tile],
@@ -160,7 +165,7 @@ struct HopperMatmul {
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
           add_scaled(sums[i % kSlabs][octet], fresh[i / kSlabs][i % kSlabs][octet],
-                     &shared.scales[slot][i / kSlabs][octet * kOctet]);
+                     lane_scales(&shared.scales[slot][i / kSlabs][octet * kOctet]));
         }
       }
     } else {
@@ -193,30 +198,25 @@ struct HopperMatmul {
 
   __device__ void multiply() const {
     Cursor at;
-    for_each_tile([&](int first_strip, int first_token) {
+    for (int index = blockIdx.x; index < tiles(job); index += gridDim.x) {
       Sums sums = {};
       for (int block = 0; block < job.weight.blocks; block += kBlocks, at.advance()) {
         shared.filled[at.slot].wait(at.parity);
         multiply_stage(at.slot, sums);
         sync_warp();
-        if constexpr (kCluster > 1) {
-          if (lane < kCluster) shared.drained[at.slot].arrive_in(lane);
-        } else {
-          if (lane == 0) shared.drained[at.slot].arrive();
-        }
+        if (lane == 0) shared.drained[at.slot].arrive();
       }
-      finish(sums, first_strip, first_token);
-    });
+      finish(sums, tile_at(index).first_strip, tile_at(index).first_token);
+    }
   }
 
   __device__ void run() const {
     constexpr int kMathWarps = kMathThreads / kWarp;
-    allow_next_kernel();
     if (threadIdx.x < kStages) {
       shared.filled[threadIdx.x].init(2);
-      shared.drained[threadIdx.x].init(kMathWarps * kCluster);
+      shared.drained[threadIdx.x].init(kMathWarps);
     }
-    publish_barriers<kCluster>();
+    publish_barriers();
 
     if (warp < kMathWarps) {
       if constexpr (kMovesRegisters) claim_registers<232>();
@@ -225,17 +225,18 @@ struct HopperMatmul {
     } else {
       if constexpr (kMovesRegisters) give_up_registers<40>();
       // Weights need nothing from the previous kernel.
-      if (warp == kMathWarps) copy_weights();
-      await_previous_kernel();
-      if (warp == kMathWarps + 1) copy_operand();
+      if (warp == kMathWarps && lane == 0) copy_weights();
+      if (warp == kMathWarps + 1 && lane == 0) {
+        await_previous_kernel();
+        copy_operand();
+      }
     }
-    // A block must outlive its neighbour's arrivals at its barriers.
-    if constexpr (kCluster > 1) sync_cluster();
   }
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResidents) hopper_matmul(const __grid_constant__ Matmul job) {
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResidents)
+    hopper_matmul(const __grid_constant__ Matmul job) {
 #if ISOBIT_HOPPER_PASS
   extern __shared__ __align__(1024) std::byte shared_memory[];
   Kernel{job, *reinterpret_cast<typename Kernel::Shared*>(shared_memory)}.run();
@@ -244,28 +245,29 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResidents) hopper_m
 
 template <typename Kernel>
 void launch_hopper(const Device& device, const Matmul& job) {
-  const int clusters = std::min(Kernel::cluster_tiles(job), device.multiprocessors * Kernel::kResidents / Kernel::kCluster);
-  launch(device, hopper_matmul<Kernel>,
-         {dim3(clusters * Kernel::kCluster), Kernel::kThreads, sizeof(typename Kernel::Shared), Kernel::kCluster}, job);
+  const int blocks = std::min(Kernel::tiles(job), device.multiprocessors * Kernel::kResidents);
+  launch(device, hopper_matmul<Kernel>, {dim3(blocks), Kernel::kThreads, sizeof(typename Kernel::Shared)}, job);
 }
 
 template <Encoding kEncoding, HopperTile... kTiles>
 std::vector<MatmulKernel> hopper_kernels_of() {
-  return {MatmulKernel{kTiles.rows(), kTiles.tokens, kTiles.blocks, sizeof(typename HopperMatmul<kEncoding, kTiles>::Shared),
-                       true, launch_hopper<HopperMatmul<kEncoding, kTiles>>}...};
+  return {MatmulKernel{kTiles.rows(), kTiles.tokens, kTiles.blocks, kTiles.residents,
+                       sizeof(typename HopperMatmul<kEncoding, kTiles>::Shared), true,
+                       launch_hopper<HopperMatmul<kEncoding, kTiles>>}...};
 }
 
 template <Encoding kEncoding>
 std::vector<MatmulKernel> hopper_kernels() {
   using T = HopperTile;
   if constexpr (kEncoding == Encoding::kBfloat) {
-    return hopper_kernels_of<kEncoding, T{2, 1, 8, 1, 6, 1, 2}, T{2, 1, 32, 1, 5, 1, 2}, T{2, 1, 64, 1, 4, 1, 2}, T{2, 1, 128, 1, 3, 1, 2},
-      T{1, 1, 16, 4, 4, 1, 1}, T{1, 1, 32, 4, 4, 1, 1}, T{1, 1, 64, 4, 3, 1, 1}, T{2, 1, 64, 2, 4, 1, 1}, T{2, 1, 128, 1, 6, 2, 1},
-      T{2, 1, 256, 1, 4, 1, 1}, T{2, 1, 256, 1, 4, 2, 1}, T{2, 2, 160, 1, 4, 2, 1}, T{2, 2, 128, 1, 4, 1, 1}, T{2, 1, 160, 1, 5, 2, 1}>();
+    return hopper_kernels_of<kEncoding, T{1, 1, 16, 4, 4, 1}, T{1, 1, 32, 4, 4, 1}, T{1, 1, 64, 4, 3, 1},
+                             T{2, 1, 32, 1, 5, 2}, T{2, 1, 64, 2, 4, 1}, T{2, 1, 128, 1, 6, 1}, T{2, 1, 256, 1, 4, 1},
+                             T{2, 2, 160, 1, 4, 1}>();
+  } else if constexpr (kEncoding == Encoding::kHalf) {
+    return hopper_kernels_of<kEncoding, T{1, 1, 32, 4, 3, 1}, T{2, 1, 32, 1, 4, 2}, T{2, 1, 128, 1, 4, 1}>();
   } else {
-    return hopper_kernels_of<kEncoding, T{2, 1, 8, 1, 6, 1, 2}, T{2, 1, 32, 1, 4, 1, 2}, T{2, 1, 64, 1, 3, 1, 2},
-      T{1, 1, 16, 4, 4, 1, 1}, T{1, 1, 32, 4, 3, 1, 1}, T{1, 1, 64, 2, 4, 1, 1}, T{2, 1, 64, 1, 6, 2, 1},
-      T{2, 1, 128, 1, 4, 1, 1}, T{2, 1, 128, 1, 4, 2, 1}, T{2, 1, 160, 1, 3, 2, 1}, T{2, 2, 80, 1, 4, 2, 1}>();
+    return hopper_kernels_of<kEncoding, T{1, 1, 16, 4, 4, 1}, T{1, 1, 32, 4, 3, 1}, T{1, 1, 64, 2, 4, 1},
+                             T{2, 1, 32, 1, 4, 2}, T{2, 1, 64, 1, 6, 1}, T{2, 1, 128, 1, 4, 1}, T{2, 2, 80, 1, 4, 1}>();
   }
 }
 

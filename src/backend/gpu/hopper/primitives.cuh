@@ -26,12 +26,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Arrives at this barrier's twin in a block of the cluster.
-  __device__ void arrive_in(int block) {
-    asm volatile("{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::
-                     "r"(shared_address(this)), "r"(block) : "memory");
-  }
-
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -39,37 +33,28 @@ class Barrier {
 
   // Waits for the end of the phase with this parity. A new barrier counts as having just ended a phase of parity 1.
   __device__ void wait(int parity) {
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::
-                     "r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+            shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 
  private:
   uint64_t state_;
 };
 
-__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-template <int kClusterBlocks = 1>
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  if constexpr (kClusterBlocks > 1) {
-    sync_cluster();
-  } else {
-    __syncthreads();
-  }
+  __syncthreads();
 }
 
-// Copies a multiple of 16 bytes, to the same place in each block of the cluster, and counts them at `done` there.
-template <int kClusterBlocks = 1>
+// Copies a multiple of 16 bytes, and counts them at `done`.
 __device__ inline void copy_bulk(void* shared, const void* global, int bytes, Barrier& done) {
-  if constexpr (kClusterBlocks > 1) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
-                     "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&done)),
-                 "h"(uint16_t{(1 << kClusterBlocks) - 1}) : "memory");
-  } else {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-                     "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&done)) : "memory");
-  }
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(bytes), "r"(shared_address(&done))
+               : "memory");
 }
 
 template <int kRegisters>

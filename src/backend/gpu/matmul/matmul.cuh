@@ -23,6 +23,10 @@ struct Matmul {
   const float* bias;
   Matrix out;           // unless kGate
   OperandLayout gated;  // for kGate
+
+  // Memory idles between two matmuls unless the second starts to read just as the first runs dry. So the next kernel
+  // is let in only when the copying reaches `handover_block`.
+  int handover_block = 0;
 };
 
 // A kernel, by the part of the output that one block of threads computes at a time.
@@ -30,10 +34,14 @@ struct MatmulKernel {
   int rows;
   int tokens;
   int blocks_per_stage;
+  int residents;  // on a multiprocessor
   size_t shared_bytes;
   bool hopper;
   void (*launch)(const Device&, const Matmul&);
 };
+
+bool is_narrow(const Matmul& job);
+void multiply_narrow(const Device& device, const Matmul& job);
 
 template <Encoding kEncoding>
 std::vector<MatmulKernel> portable_kernels();
@@ -49,20 +57,33 @@ struct Arithmetic {
   static constexpr bool kScaled = kEncoding != Encoding::kBfloat;
   static constexpr int kTerms = terms_of(kEncoding);
   using Element = std::conditional_t<kScaled, Half, Bfloat>;
+
+  // A block is a chain of kTerms * kTilesPerBlock products.
+  static constexpr int term_of(int link) { return kTerms - 1 - link / kTilesPerBlock; }
 };
 
 // One step of a pipeline in shared memory.
 template <Encoding kEncoding, int kRows, int kTokens, int kBlocks>
 struct MatmulStage {
-  static constexpr bool kScaled = Arithmetic<kEncoding>::kScaled;
+  static constexpr int kStrips = kRows / kStripRows;
+  static constexpr int kInner = kStrips < kSlabStrips ? kStrips : kSlabStrips;
 
-  alignas(kSwizzleRows* kGroupBytes) std::byte terms[kBlocks][terms_of(kEncoding)][kTokens][kGroupBytes];
-  uint4 weights[kRows / kStripRows][kBlocks][kTilesPerBlock][kWarp];
+  alignas(1024) std::byte terms[kBlocks][terms_of(kEncoding)][kTokens][kGroupBytes];
+  uint4 weights[kStrips / kInner][kBlocks][kInner][kTilesPerBlock][kWarp];
+
+  __device__ void load_weights(unsigned strip, int block, uint4 (&tiles)[kTilesPerBlock]) const {
+#pragma unroll
+    for (int i = 0; i < kTilesPerBlock; ++i)
+      tiles[i] = weights[strip / kInner][block][strip % kInner][i][threadIdx.x % kWarp];
+  }
 };
 
-// sums += block * the scales of this lane's two tokens.
-__device__ inline void add_scaled(float (&sums)[4], const float (&block)[4], const float* octet_scales) {
-  const float2 scales = reinterpret_cast<const float2*>(octet_scales)[threadIdx.x % 4];
+// The scales of this lane's two tokens.
+__device__ inline float2 lane_scales(const float* octet) {
+  return reinterpret_cast<const float2*>(octet)[threadIdx.x % 4];
+}
+
+__device__ inline void add_scaled(float (&sums)[4], const float (&block)[4], float2 scales) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) sums[i] = fmaf(block[i], i % 2 == 0 ? scales.x : scales.y, sums[i]);
 }
@@ -140,13 +161,13 @@ class StripResult {
 template <int kRows>
 constexpr int kStagingColumns = kRows / 2 + 4;
 
-// The first kThreads threads of the block move `tokens` rows of `staging` into the next operand.
+// An aligned run of kThreads threads moves `tokens` rows of `staging` into the next operand.
 template <int kThreads, int kRows>
 __device__ void flush_gated(const Matmul& job, const float (*staging)[kStagingColumns<kRows>], int tokens,
                             int first_token, int first_row) {
   constexpr int kRun = 4;
   constexpr int kRunsPerToken = kRows / 2 / kRun;
-  for (int index = threadIdx.x; index < tokens * kRunsPerToken; index += kThreads) {
+  for (int index = threadIdx.x % kThreads; index < tokens * kRunsPerToken; index += kThreads) {
     const int token = first_token + index / kRunsPerToken;
     const int column = first_row / 2 + index % kRunsPerToken * kRun;
     const float4 run = reinterpret_cast<const float4*>(staging[index / kRunsPerToken])[index % kRunsPerToken];

@@ -1,4 +1,5 @@
-// The matmul for every GPU: a pipeline of asynchronous copies that feeds warp-wide tensor-core instructions.
+// The matmul for more than eight tokens on any GPU: a pipeline of asynchronous copies that feeds warp-wide tensor-core
+// instructions.
 #pragma once
 
 #include "backend/gpu/matmul/matmul.cuh"
@@ -64,13 +65,16 @@ struct PortableMatmul {
   }
 
   __device__ void copy_weights(int step) const {
-    constexpr int kPerBlock = kBlockBytes / 16;
-    constexpr int kPerStrip = kBlocks * kPerBlock;
-    auto* to = &shared.pipeline.stages[step % kStages].weights[0][0][0][0];
-    share_out<kRows / kStripRows * kPerStrip>([&](unsigned piece) {
-      if (step * kBlocks + piece % kPerStrip / kPerBlock >= job.weight.blocks) return;
-      copy_async(to + piece, job.weight.block(first_strip + piece / kPerStrip, step * kBlocks) + piece % kPerStrip * 16);
+    constexpr int kPerBlock = Stage::kInner * kBlockBytes / 16;
+    constexpr int kPerSlab = kBlocks * kPerBlock;
+    auto* to = &shared.pipeline.stages[step % kStages].weights[0][0][0][0][0];
+    share_out<sizeof(Stage::weights) / 16>([&](unsigned piece) {
+      const int block = step * kBlocks + piece % kPerSlab / kPerBlock;
+      if (block >= job.weight.blocks) return;
+      copy_async(to + piece,
+                 job.weight.block(first_strip + piece / kPerSlab * kSlabStrips, block) + piece % kPerBlock * 16);
     });
+    if ((step + 1) * kBlocks > job.handover_block) allow_next_kernel();
   }
 
   __device__ void copy_operand(int step) const {
@@ -95,36 +99,42 @@ struct PortableMatmul {
     }
   }
 
-  __device__ void multiply_block(int slot, int block, Sums& sums) const {
+  // The blocks' scaled chains do not depend on each other, so they take turns and hide each other's latency.
+  template <int kCount>
+  __device__ void multiply_blocks(int slot, int first, Sums& sums) const {
     const Stage& stage = shared.pipeline.stages[slot];
-    uint4 a[kStrips][kTilesPerBlock];
+    uint4 a[kCount][kStrips][kTilesPerBlock];
 #pragma unroll
-    for (int i = 0; i < kStrips * kTilesPerBlock; ++i) {
-      a[i % kStrips][i / kStrips] = stage.weights[warp_strip + i % kStrips][block][i / kStrips][lane];
+    for (int i = 0; i < kCount * kStrips; ++i) {
+      stage.load_weights(warp_strip + i % kStrips, first + i / kStrips, a[i / kStrips][i % kStrips]);
     }
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const int token = warp_token + octet * kOctet;
-      float fresh[kStrips][4] = {};
+      constexpr int kLinks = Math::kTerms * kTilesPerBlock;
+      uint2 b[kCount][kLinks];
 #pragma unroll
-      for (int term = Math::kTerms - 1; term >= 0; --term) {
-#pragma unroll
-        for (int tile = 0; tile < kTilesPerBlock; tile += 2) {
-          const std::byte* row = stage.terms[block][term][token + lane % 8];
-          const uint4 b = load_matrices(row + OperandLayout::swizzled(lane, tile * 32 + lane / 8 * 16));
-#pragma unroll
-          for (int strip = 0; strip < kStrips; ++strip) {
-            auto& chain = Math::kScaled ? fresh[strip] : sums[strip][octet];
-            mma<typename Math::Element>(chain, a[strip][tile], {b.x, b.y});
-            mma<typename Math::Element>(chain, a[strip][tile + 1], {b.z, b.w});
-          }
-        }
+      for (int i = 0; i < kCount * kLinks; i += 2) {
+        const std::byte* row = stage.terms[first + i / kLinks][Math::term_of(i % kLinks)][token + lane % 8];
+        const uint4 two = load_matrices(row + OperandLayout::swizzled(lane, i % kTilesPerBlock * 32 + lane / 8 * 16));
+        b[i / kLinks][i % kLinks] = {two.x, two.y};
+        b[i / kLinks][i % kLinks + 1] = {two.z, two.w};
       }
-      if constexpr (Math::kScaled) {
+      float fresh[kCount][kStrips][4] = {};
+#pragma unroll
+      for (int i = 0; i < kCount * kLinks; ++i) {
+        const int block = Math::kScaled ? i % kCount : i / kLinks;
+        const int link = Math::kScaled ? i / kCount : i % kLinks;
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
-          add_scaled(sums[strip][octet], fresh[strip], &shared.pipeline.scales[slot][block][token]);
+          mma<typename Math::Element>(Math::kScaled ? fresh[block][strip] : sums[strip][octet],
+                                      a[block][strip][link % kTilesPerBlock], b[block][link]);
         }
+      }
+#pragma unroll
+      for (int i = 0; Math::kScaled && i < kCount * kStrips; ++i) {
+        add_scaled(sums[i % kStrips][octet], fresh[i / kStrips][i % kStrips],
+                   lane_scales(&shared.pipeline.scales[slot][first + i / kStrips][token]));
       }
     }
   }
@@ -134,7 +144,6 @@ struct PortableMatmul {
     const bool multiplies = threadIdx.x < kMathThreads;
 
     // Weights need nothing from the previous kernel, so memory stays busy while it ends.
-    allow_next_kernel();
     for (int step = 0; copies && step < kStages - 1; ++step) copy_weights(step);
     await_previous_kernel();
     for (int step = 0; copies && step < kStages - 1; ++step) {
@@ -154,11 +163,10 @@ struct PortableMatmul {
       if (!multiplies) continue;
       const int left = job.weight.blocks - step * kBlocks;
       if (kBlocks == 1 || left >= kBlocks) {
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) multiply_block(step % kStages, block, sums);
+        multiply_blocks<kBlocks>(step % kStages, 0, sums);
       } else {
 #pragma unroll 1
-        for (int block = 0; block < left; ++block) multiply_block(step % kStages, block, sums);
+        for (int block = 0; block < left; ++block) multiply_blocks<1>(step % kStages, block, sums);
       }
     }
     if (multiplies) finish(sums);
@@ -199,18 +207,14 @@ void launch_portable(const Device& device, const Matmul& job) {
 
 template <Encoding kEncoding, PortableTile... kTiles>
 std::vector<MatmulKernel> portable_kernels_of() {
-  return {MatmulKernel{kTiles.rows(), kTiles.tokens(), 1, sizeof(typename PortableMatmul<kEncoding, kTiles>::Shared),
+  return {MatmulKernel{kTiles.rows(), kTiles.tokens(), 1, 1, sizeof(typename PortableMatmul<kEncoding, kTiles>::Shared),
                        false, launch_portable<PortableMatmul<kEncoding, kTiles>>}...};
 }
 
 template <Encoding kEncoding>
 std::vector<MatmulKernel> portable_kernels() {
   using T = PortableTile;
-  constexpr bool kTwo = kEncoding == Encoding::kTwoHalves;
-  return portable_kernels_of<kEncoding,
-      T{1, 1, 1, 1, 4, 5, 2}, T{2, 1, 1, 1, 4, 4, 4}, T{2, 1, 1, 1, 4, 6, 4}, T{4, 1, 1, 1, 2, 5, 4}, T{8, 1, 1, 1, 1, 4, 4}, T{8, 1, 1, 1, 1, 6, 4},
-      T{2, 2, 1, 1, 4, 4, 4}, T{2, 2, 1, 2, 2, 6, 4}, T{2, 4, 1, 1, 4, 4, 4}, T{4, 2, 1, 2, 2, 4, 4}, T{4, 2, 2, 2, 1, 4, 4},
-      T{2, 4, 2, 2, 2, 3, 4}, T{4, 2, 2, 4, 1, 3, 0}, T{4, 2, 2, 8, 1, kTwo ? 2 : 3, 0}>();
+  return portable_kernels_of<kEncoding, T{2, 2, 1, 1, 4, 3, 4}, T{4, 2, 2, 2, 1, 4, 4}, T{4, 2, 2, 4, 1, 3, 0}>();
 }
 
 }  // namespace isobit::gpu

@@ -1,0 +1,1 @@
+isobit_test(scheduler isobit_scheduler)
