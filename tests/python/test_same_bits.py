@@ -1,12 +1,14 @@
 """A request's ids and logprobs depend only on the request."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from completions import SMALL_CACHE, call, complete, random_prompts
 from program import DEVICES, serve
-from tiny_models import VOCAB_SIZE
+from test_full_size import QWEN3_5_4B
+from tiny_models import VOCAB_SIZE, qwen3_5_config
 
 PROMPTS = random_prompts([1, 2, 17, 63, 64, 65, 300, 5, 128, 129, 31, 191, 3, 100, 257, 9, 570, 40], VOCAB_SIZE)
 FIELDS = {"max_tokens": 80, "logprobs": 2}
@@ -74,3 +76,19 @@ def test_load_and_settings_change_no_bit(tiny_model, device, name, dtype):
     if device == "cuda":
         assert counters["among others"]["graph_replays"] > 0
         assert counters["no graphs"]["graph_replays"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_cuda_batches_change_no_bit_at_real_layer_sizes(tmp_path, dtype):
+    """Each batch size takes other tiles, and only long pipelines over many steps show a race."""
+    config = qwen3_5_config(tied=True, **(QWEN3_5_4B | {"num_hidden_layers": 8}))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    prompts = random_prompts([64] * 48, QWEN3_5_4B["vocab_size"])
+    fields = {"max_tokens": 512, "logprobs": 0, "seed": 3, "temperature": 1}
+    flags = ["--device", "cuda", "--dtype", dtype, "--load-format", "dummy", "--max-total-tokens", 32768]
+    with serve(tmp_path, *flags, "--max-num-seqs", 48) as address:
+        alone = [complete(address, [prompt], **fields)[0] for prompt in prompts[:9]]
+        for batch in (9, 16, 17, 32, 48):
+            together = complete(address, prompts[:batch], **fields)
+            assert first_difference(alone, together[:9]) is None, f"among {batch}"

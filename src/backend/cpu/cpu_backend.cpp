@@ -30,10 +30,10 @@ class CpuBackend final : public HostBackend {
   // On huge pages where the system allows, but for the last part of one, which would waste memory.
   Buffer allocate(size_t bytes) override {
     if (bytes < kHugePageBytes) return HostBackend::allocate(bytes);
-    const Buffer padded = HostBackend::allocate(bytes + kHugePageBytes);
+    Buffer padded = HostBackend::allocate(bytes + kHugePageBytes);
     std::byte* aligned = padded.get() + -reinterpret_cast<uintptr_t>(padded.get()) % kHugePageBytes;
     madvise(aligned, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
-    return {padded, aligned};
+    return {std::move(padded), aligned};
   }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {

@@ -61,7 +61,7 @@ class CachedHead {
         start_(job.layer.cache + kv_head * Format::kHeadBytes),
         page_bytes_(job.layer.shape.kv_heads * Format::kHeadBytes) {}
 
-  __device__ int page_id(int position) const { return pages_[position / kPageTokens]; }
+  __device__ int page_id(unsigned position) const { return pages_[position / kPageTokens]; }
   __device__ std::byte* page(int id) const { return start_ + int64_t{id} * page_bytes_; }
   __device__ std::byte* page_of(int position) const { return page(page_id(position)); }
 

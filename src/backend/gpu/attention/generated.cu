@@ -2,13 +2,14 @@
 // tile, a warp scores 8 keys, and then mixes an eighth of the dimensions. If a row has several pieces, the last block
 // to end folds their segments' results.
 #include "backend/gpu/attention/generated_plan.cuh"
+#include "backend/gpu/attention/generated_stream.cuh"
 #include "backend/gpu/attention/heads.cuh"
 #include "backend/gpu/attention/launches.cuh"
 
 namespace isobit::gpu {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = kGeneratedWarps;
 constexpr int kThreads = kWarps * kWarp;
 
 template <typename Format>
@@ -19,90 +20,6 @@ struct Launch {
   int stages;
   bool appended;
   int* counters;
-};
-
-template <typename Format>
-struct GeneratedShared {
-  static constexpr int kKeys = GeneratedPlan<Format>::kTileKeys;
-  static constexpr int kScoreParts = kWarps * kOctet / kKeys;  // warps that share a key's dimensions
-
-  // A tile's keys, or its values and its page's scales.
-  struct alignas(kLineBytes) Stage {
-    std::byte planes[Format::kPlanes][kKeys * kGroupBytes];
-    float scales[Format::kScales];
-  };
-  static constexpr int kMostStages = sizeof(Stage::planes) > (16 << 10) ? 3 : 6;
-  static constexpr int kLeastStages = kMostStages * 2 / 3;
-
-  std::byte queries[Format::kPlanes][kUnitHeads * kGroupBytes];
-  float scores[kScoreParts][kUnitHeads][kKeys + 8];
-  float query_scales[kUnitHeads];
-  bool ends_row;
-  Stage stages[kMostStages];  // the last may be missing
-};
-
-// Copies the keys and then the values of each tile in turn. Keys from `end` on read as zeros.
-template <typename Format>
-class TileStream {
- public:
-  using Shared = GeneratedShared<Format>;
-  using Stage = Shared::Stage;
-
-  __device__ TileStream(Shared& shared, int stages, const CachedHead<Format>& cached, int first_key, int end)
-      : shared_(shared), stages_(stages), cached_(cached), key_(first_key), end_(end), page_(cached.page_id(key_)) {}
-
-  __device__ void start() {
-#pragma unroll 1
-    for (int slot = 0; slot < stages_ - 1; ++slot) request(shared_.stages[slot]);
-  }
-
-  __device__ const Stage& acquire() {
-    if (stages_ == Shared::kMostStages) {
-      await_copies<Shared::kMostStages - 2>();
-    } else {
-      await_copies<Shared::kLeastStages - 2>();
-    }
-    __syncthreads();
-    request(shared_.stages[slot_]);
-    slot_ = slot_ + 1 == stages_ ? 0 : slot_ + 1;
-    return shared_.stages[slot_];
-  }
-
- private:
-  __device__ void request(Stage& stage) {
-    constexpr int kCopyKeys = kThreads * 16 / kGroupBytes;
-    if (key_ < end_) {
-      const int offset = threadIdx.x * 16;
-      const std::byte* page = cached_.page(page_) + offset;
-      const std::byte* source =
-          page + (at_values_ ? Format::kPlanes * kPlaneBytes : 0) + key_ % kPageTokens * kGroupBytes;
-#pragma unroll
-      for (int i = 0; i < Format::kPlanes * Shared::kKeys; i += kCopyKeys) {
-        const int plane = i / Shared::kKeys;
-        const int key = i % Shared::kKeys;
-        copy_async(stage.planes[plane] + key * kGroupBytes + offset, source + plane * kPlaneBytes + key * kGroupBytes,
-                   key_ + key + offset / kGroupBytes < end_);
-      }
-      if (at_values_) {
-        if (Format::kFloat32 && offset < sizeof(stage.scales)) {
-          copy_async(stage.scales + threadIdx.x * 4, page + Format::kScalesOffset);
-        }
-        key_ += Shared::kKeys;
-        if (key_ < end_) page_ = cached_.page_id(key_);
-      }
-      at_values_ = !at_values_;
-    }
-    commit_copies();
-  }
-
-  Shared& shared_;
-  int stages_;
-  const CachedHead<Format>& cached_;
-  int key_;
-  int end_;
-  int page_;
-  int slot_ = stages_ - 1;  // the last acquired
-  bool at_values_ = false;
 };
 
 // Some columns of a head's result over the segments so far.
@@ -149,13 +66,13 @@ struct PieceBlock {
   Token token = job.step.tokens[row];
   Span span = job.step.spans[token.span];
   VisibleKeys visible = VisibleKeys::from(token.position);
-  int segments = launch.plan.segments(visible);
-  int segment_keys = launch.plan.segment_keys(visible);
-  int first_segment = piece.index * segments / piece.count;
+  int segments = launch.plan.segments(launch.plan.tiles(visible));
+  int segment_keys = launch.plan.segment_tiles(launch.plan.tiles(visible)) * kKeys;
+  int first_segment = quotient(piece.index * segments, piece.count);
   int first_key = first_segment * segment_keys;
-  int end_key = min(visible.end, (piece.index + 1) * segments / piece.count * segment_keys);
-  int kv_head = piece.unit / launch.plan.head_units;
-  int first_head = kv_head * job.group_heads + piece.unit % launch.plan.head_units * kUnitHeads;
+  int end_key = min(visible.end, quotient((piece.index + 1) * segments, piece.count) * segment_keys);
+  int kv_head = quotient(piece.unit, launch.plan.head_units);
+  int first_head = kv_head * job.group_heads + (piece.unit - kv_head * launch.plan.head_units) * kUnitHeads;
   int heads = min(kUnitHeads, (kv_head + 1) * job.group_heads - first_head);
   CachedHead<Format> cached{job, span, kv_head};
 
@@ -164,12 +81,12 @@ struct PieceBlock {
   __device__ void prepare(TileStream<Format>& stream, bool awaits) const {
     const bool appends = !launch.appended && end_key == visible.end;
     const int fresh_stage = (token.position - first_key) / kKeys * 2;
-    // Earlier steps have ended, so what they cached can be read without waiting.
-    if (awaits && launch.appended && end_key > span.position) await_previous_kernel();
-    stream.start();
     std::byte* page = cached.page_of(token.position);
     const HeadTurner<Format> queries = query_turner<Format>(job.layer);
     const HeadTurner<Format> keys(job.layer, job.layer.key_norm, 1);
+    // Earlier steps have ended, so what they cached can be read without waiting.
+    if (awaits && launch.appended && end_key > span.position) await_previous_kernel();
+    stream.start();
     if (appends && fresh_stage < launch.stages - 1) {
       await_copies<0>();
       __syncthreads();
@@ -196,31 +113,27 @@ struct PieceBlock {
     }
   }
 
-  // Eight rows of a plane by 32 columns.
-  __device__ uint4 load_octet(const std::byte* rows, int half) const {
-    return load_matrices(rows + lane % 8 * kGroupBytes + OperandLayout::swizzled(lane, half * 64 + lane / 8 * 16));
+  // Four matrices of 8 rows; each lane names the first column of its own.
+  __device__ uint4 load_octets(const std::byte* rows, int column) const {
+    return load_matrices(rows + lane % 8 * kGroupBytes + OperandLayout::swizzled(lane, column * 2));
   }
 
   __device__ int score_part() const { return Shared::kScoreParts > 1 ? warp / (kKeys / kOctet) : 0; }
 
   __device__ void load_queries(Queries& queries) const {
+    const int lower = lane / 8 % 2;
 #pragma unroll
-    for (int i = 0; i < 2 * kScoreGroups; ++i) {
-      const int plane = (score_part() * kScoreGroups + i / 2) * kTerms;
-      const uint4 first = load_octet(shared.queries[plane], i % 2);
-      auto& tiles = queries[i / 2][i % 2];
-      if constexpr (Format::kFloat32) {
-        const uint4 second = load_octet(shared.queries[plane + 1], i % 2);
-        tiles[0] = {first.x, second.x, first.y, second.y};
-        tiles[1] = {first.z, second.z, first.w, second.w};
-      } else {
-        tiles[0] = {first.x, first.z, first.y, first.w};
-      }
+    for (int i = 0; i < 2 * kTerms * kScoreGroups; ++i) {
+      const int group = i / (2 * kTerms);
+      const int plane = (score_part() * kScoreGroups + group) * kTerms + (Format::kFloat32 ? lower : 0);
+      const int column = i % (2 * kTerms) * (32 / kTerms) + lane / 16 * 8 + (Format::kFloat32 ? 0 : lower * 16);
+      queries[group][i / kTerms % 2][i % kTerms] = load_octets(shared.queries[plane], column);
     }
   }
 
   // In each chain the small terms come first.
-  __device__ void score(const Queries& queries, const Stage& keys) const {
+  __device__ void score(const Queries& queries, TileStream<Format>& stream) const {
+    const Stage& keys = stream.acquire();
     const int first = warp % (kKeys / kOctet) * kOctet;
     float2 scores = {};
 #pragma unroll
@@ -231,13 +144,14 @@ struct PieceBlock {
 #pragma unroll
       for (int i = 0; i < 2 * kTerms; ++i) {
         const int plane = (score_part() * kScoreGroups + group + 1) * kTerms - 1 - i / 2;
-        const uint4 key = load_octet(keys.planes[plane] + first * kGroupBytes, i % 2);
+        const uint4 key = load_octets(keys.planes[plane] + first * kGroupBytes, i % 2 * 32 + lane / 8 * 8);
         mma<Element>(upper, queries[group][i % 2][0], {key.x, key.y});
         mma<Element>(lower, queries[group][i % 2][kTerms - 1], {key.z, key.w});
       }
       scores.x += upper[0] + lower[2];
       scores.y += upper[1] + lower[3];
     }
+    stream.refill();
     lane_scores(score_part(), first) = scores;
   }
 
@@ -246,7 +160,8 @@ struct PieceBlock {
   }
 
   // Every warp works out all the weights, which is quicker than sharing them.
-  __device__ void mix(RunningSoftmax<Format>& softmax, int key, const Stage& values, LaneFolded& result) const {
+  __device__ void mix(RunningSoftmax<Format>& softmax, int key, TileStream<Format>& stream, LaneFolded& result) const {
+    const Stage& values = stream.acquire();
     float weights[kKeys / kOctet][4];
 #pragma unroll
     for (int i = 0; i < kKeys / kOctet * Shared::kScoreParts; ++i) {
@@ -256,8 +171,9 @@ struct PieceBlock {
       pair[0] = part == 0 ? scores.x : pair[0] + scores.x;
       pair[1] = part == 0 ? scores.y : pair[1] + scores.y;
     }
-    const float factor =
-        softmax.advance(weights, 0, key, KeyScales<Format, kKeys / kOctet>(values.scales + key % kPageTokens));
+    const KeyScales<Format, kKeys / kOctet> scales(values.scales + key % kPageTokens);
+    stream.refill();
+    const float factor = softmax.advance(weights, 0, key, scales);
     uint32_t terms[kKeys / kOctet][2] = {};
 #pragma unroll
     for (int i = 0; i < kKeys / kOctet * kTerms; ++i) {
@@ -290,8 +206,8 @@ struct PieceBlock {
     LaneFolded result;
 #pragma unroll 1
     for (int key = first; key < min(end_key, first + segment_keys); key += kKeys) {
-      score(queries, stream.acquire());
-      mix(softmax, key, stream.acquire(), result);
+      score(queries, stream);
+      mix(softmax, key, stream, result);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kWarpOctets; ++i) result.sums[i] *= softmax.unit();
@@ -337,7 +253,7 @@ struct PieceBlock {
 
   __device__ void fold_workspace(Folded<kLaneResults>& result) const {
     const int bytes = heads * sizeof(Partial<Format>);
-    const int most = launch.stages * sizeof(Stage) / bytes;
+    const int most = quotient(launch.stages * sizeof(Stage), bytes);
 #pragma unroll 1
     for (int first = 0; first < segments; first += most) {
       const int count = min(most, segments - first);
@@ -361,7 +277,6 @@ struct PieceBlock {
     TileStream<Format> stream(shared, launch.stages, cached, first_key, end_key);
     prepare(stream, is_first);
     __syncthreads();
-    const Outlet<kLaneResults> outlet(job, row, first_head + result_head(), result_column());
     Queries queries;
     load_queries(queries);
 
@@ -375,6 +290,7 @@ struct PieceBlock {
         store(result, in_workspace(segment));
       }
     }
+    const Outlet<kLaneResults> outlet(job, row, first_head + result_head(), result_column());
     __syncthreads();
 
     Folded<kLaneResults> result;
@@ -414,7 +330,7 @@ size_t generated_workspace_bytes(const Device& device, const AttentionShape& sha
   return with_cache_format(device, shape, [&]<typename Format>(Format) {
     const GeneratedPlan<Format> plan(device, shape);
     return sizeof(Partial<Format>) * shape.heads * std::min(plan.most_rows, limits.rows) *
-           std::min(plan.most_segments, ceil_div(limits.context, plan.kLeastSegmentKeys));
+           std::min(plan.most_segments, ceil_div(limits.context, plan.kTileKeys));
   });
 }
 

@@ -26,8 +26,7 @@ struct alignas(16) Partial {
 template <typename Format>
 struct GeneratedPlan {
   static constexpr int kKeyBytes = 2 * Format::kPlanes * kGroupBytes;  // with its value
-  static constexpr int kLeastSegmentKeys = (64 << 10) / kKeyBytes;
-  static constexpr int kTileKeys = std::min(kPageTokens, kLeastSegmentKeys);
+  static constexpr int kTileKeys = std::min(kPageTokens, (64 << 10) / kKeyBytes);
 
   int head_units;  // for one KV head
   int units;
@@ -46,10 +45,9 @@ struct GeneratedPlan {
     most_rows = std::max(1, std::min(rows_that_fit, kCounters / units));
   }
 
-  constexpr int segment_keys(VisibleKeys visible) const {
-    return std::max(+kLeastSegmentKeys, round_up(ceil_div(visible.end, most_segments), kTileKeys));
-  }
-  constexpr int segments(VisibleKeys visible) const { return ceil_div(visible.end, segment_keys(visible)); }
+  static constexpr int tiles(VisibleKeys visible) { return ceil_div<unsigned>(visible.end, kTileKeys); }
+  __device__ int segment_tiles(int tiles) const { return quotient_up(tiles, most_segments); }
+  __device__ int segments(int tiles) const { return quotient_up(tiles, segment_tiles(tiles)); }
 };
 
 struct Piece {
@@ -62,11 +60,11 @@ struct Piece {
 // Calls visit(piece, whether it is the block's first) for this block's pieces. Reads only the Step.
 template <typename Format, typename Visit>
 __device__ inline void for_each_piece(const GeneratedPlan<Format>& plan, const Token* tokens, int rows, Visit visit) {
-  constexpr int kLeastKeys = GeneratedPlan<Format>::kLeastSegmentKeys;
+  using Plan = GeneratedPlan<Format>;
   // Merging across blocks takes as long as one block takes for the first, and is negligible beside the second.
-  constexpr int kShortKeys = 2 * kLeastKeys;
-  constexpr int kLongKeys = 16 * kLeastKeys;
-  const auto visible = [&](int row) { return VisibleKeys::from(tokens[row].position); };
+  constexpr int kFewTiles = 2;
+  constexpr int kManyTiles = (1 << 20) / (Plan::kTileKeys * Plan::kKeyBytes);
+  const auto tiles_of = [&](int row) { return Plan::tiles(VisibleKeys::from(tokens[row].position)); };
   const auto sum_over_rows = [&](auto of_row) {
     int sum = 0;
 #pragma unroll 1
@@ -74,22 +72,24 @@ __device__ inline void for_each_piece(const GeneratedPlan<Format>& plan, const T
     return shuffle(lane_sum(sum), 0);
   };
 
-  const int all_tiles = sum_over_rows([&](int row) { return ceil_div(visible(row).end, plan.kTileKeys); }) * plan.units;
-  const int fair_keys = ceil_div(all_tiles, plan.multiprocessors) * plan.kTileKeys;
-  const int piece_keys = max(fair_keys / kResidentBlocks, min(fair_keys, kLongKeys));
+  const int fair_tiles = quotient_up(sum_over_rows(tiles_of) * plan.units, plan.multiprocessors);
+  const int piece_tiles = max(fair_tiles / kResidentBlocks, min(fair_tiles, kManyTiles));
   const auto pieces_of = [&](int row) {
-    const VisibleKeys keys = visible(row);
-    return keys.end <= kShortKeys ? 1 : ceil_div(plan.segments(keys), ceil_div(piece_keys, plan.segment_keys(keys)));
+    const int tiles = tiles_of(row);
+    if (tiles <= max(kFewTiles, piece_tiles)) return 1;
+    return quotient_up(plan.segments(tiles), quotient_up(piece_tiles, plan.segment_tiles(tiles)));
   };
 
   // Half the blocks are enough to keep memory busy, so it pays to leave some idle and make the last round a full one.
   const int pieces = sum_over_rows(pieces_of) * plan.units;
-  const int blocks = ceil_div(pieces, ceil_div(pieces, gridDim.x));
+  const int blocks = pieces <= gridDim.x ? pieces : quotient_up(pieces, quotient_up(pieces, gridDim.x));
   PieceFinder finder;
 #pragma unroll 1
   for (int piece = blockIdx.x; piece < pieces && blockIdx.x < blocks; piece += blocks) {
-    const PieceFinder::Place place = finder.find(piece / plan.units, rows, pieces_of);
-    visit(Piece{place.owner, piece % plan.units, place.piece, place.pieces}, piece == blockIdx.x);
+    const int of_unit = quotient(piece, plan.units);
+    const PieceFinder::Place place =
+        pieces == rows * plan.units ? PieceFinder::Place{of_unit, 0, 1} : finder.find(of_unit, rows, pieces_of);
+    visit(Piece{place.owner, piece - of_unit * plan.units, place.piece, place.pieces}, piece == blockIdx.x);
   }
 }
 

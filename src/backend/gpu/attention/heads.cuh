@@ -73,9 +73,7 @@ class HeadTurner {
   }
 
   __device__ Head load(const float* source, int row) const {
-    Head head;
-    head.source = source;
-    head.rotation = layer_.rotations.row(row);
+    Head head{source, layer_.rotations.row(row)};
     load_dims(head.values, source, column_, dim());
     if (turns_whole_lanes() && column_ < 2 * pairs()) {
       const int pair = column_ < pairs() ? column_ : column_ - pairs();
@@ -91,7 +89,7 @@ class HeadTurner {
 #pragma unroll
     for (int i = 0; i < kLaneDims; ++i) squares = fmaf(head.values[i], head.values[i], squares);
     squares = lane_sum<kHeadLanes<Format>>(squares);
-    const float inverse = rsqrtf(fmaf(squares, inverse_dim_, epsilon_));
+    const float inverse = gain_ * rsqrtf(fmaf(squares, inverse_dim_, epsilon_));
 #pragma unroll
     for (int i = 0; i < kLaneDims; ++i) head.values[i] = head.values[i] * inverse * scales_[i];
 
@@ -119,9 +117,7 @@ class HeadTurner {
   __device__ int pairs() const { return layer_.rotations.columns >> 1; }
   __device__ bool turns_whole_lanes() const { return pairs() % kLaneDims == 0; }
   __device__ int partner(int column) const { return column < pairs() ? column + pairs() : column - pairs(); }
-  __device__ float scale(int column) const {
-    return norm_.scale && column < dim() ? norm_.scale[column] * gain_ : gain_;
-  }
+  __device__ float scale(int column) const { return norm_.scale && column < dim() ? norm_.scale[column] : 1; }
 
   __device__ void rotate(float& value, float other, int column, float cosine, float sine) const {
     value = fmaf(value, cosine, other * (column < pairs() ? -sine : sine));
@@ -196,7 +192,7 @@ __device__ inline EncodedHead<Format> cache_entry(const AttentionJob& job, const
                                                   Side side, int row, int kv_head) {
   const AttentionShape& shape = job.layer.shape;
   const float* input = job.projected.row(row) + kv_head * shape.head_dim;
-  typename HeadTurner<Format>::Head head;
+  typename HeadTurner<Format>::Head head{};
   if (side == Side::kKeys) {
     head = key_turner.load(input + shape.key_column(), row);
     key_turner.turn(head);

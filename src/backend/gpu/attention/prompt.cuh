@@ -1,6 +1,7 @@
 // Attention for prompt rows. A block takes a tile of queries, which are the heads of one group at consecutive tokens,
 // and walks the pages of their KV head from the first. `Cores` moves the pages and multiplies planes:
 //
+//   publish_queries(planes) returns them in the form that score() takes;
 //   acquire() and release() bracket the use of the next stage of the cache;
 //   multiply(results, start) calls `start`, whose score() and mix() calls have ended when it returns.
 #pragma once
@@ -18,7 +19,10 @@ constexpr int kSlabQueries = kPageTokens;  // so that queries have planes of the
 
 // A warp's 16 rows by 64 columns, as C tiles and as A tiles.
 using PlaneSums = float[kGroup / 8][4];
-using PlaneWeights = uint4[kPageTokens / 16];
+using PlaneTiles = uint4[kPageTokens / 16];
+
+template <typename Format>
+using QueryPlanes = std::byte[Format::kPlanes][kPlaneBytes];
 
 // Whether a product replaces the sums or is added to them.
 enum class Chain : bool { kStart, kContinue };
@@ -39,7 +43,7 @@ struct PromptShared {
 
   union {
     struct {
-      std::byte queries[kQueries / kSlabQueries][Format::kPlanes][kPlaneBytes];
+      QueryPlanes<Format> queries[kQueries / kSlabQueries];
       CacheStage<Format> stages[kStages];
     } inputs;
     float results[kQueries][Format::kDim + 8];
@@ -122,6 +126,7 @@ struct PromptWarp {
   __device__ void prepare_queries(const AttentionJob& known) const {
     const HeadTurner<Format> turner = query_turner<Format>(known.layer);
     std::byte* planes = shared.inputs.queries[first_query / kSlabQueries][0];
+    prefetch_inputs(0);
     for_each_query<kInFlight>(
         [&](int query) {
           const int row = shuffle(lane_row, query);
@@ -141,8 +146,8 @@ struct PromptWarp {
   }
 
   // In float32 the small products come first, and each group's chain is summed outside the tensor cores.
-  __device__ void score(PlaneSums& scores) const {
-    const auto& queries = shared.inputs.queries[first_query / kSlabQueries];
+  template <typename Plane>
+  __device__ void score(const Plane (&queries)[Format::kPlanes], PlaneSums& scores) const {
     if constexpr (Format::kFloat32) {
 #pragma unroll
       for (int group = 0; group < Format::kGroups; ++group) {
@@ -171,9 +176,9 @@ struct PromptWarp {
   }
 
   __device__ void mix(PlaneSums& weights, const float (&factors)[2], Sums& sums) const {
-    PlaneWeights terms[Format::kTerms];
+    PlaneTiles terms[Format::kTerms];
 #pragma unroll
-    for (PlaneWeights& term : terms) {
+    for (PlaneTiles& term : terms) {
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         const auto pair = [&](int i) {
@@ -248,9 +253,8 @@ struct PromptWarp {
 
   __device__ void run() const {
     constexpr int kPagesToPrefetchGates = 4;
-    prefetch_inputs(0);
     specialize<Format>(job, [&](const AttentionJob& known, auto usual) { prepare_queries<usual ? 4 : 1>(known); });
-    cores.publish_queries();
+    const auto& queries = cores.publish_queries(shared.inputs.queries[first_query / kSlabQueries]);
     RunningSoftmax<Format> softmax[] = {softmax_of(lane / 4), softmax_of(lane / 4 + 8)};
     Sums sums = {};
 #pragma unroll 1
@@ -259,7 +263,7 @@ struct PromptWarp {
         prefetch_inputs(job.layer.shape.head_dim);
       }
       PlaneSums scores;
-      score(scores);
+      score(queries, scores);
       const KeyScales<Format, kPageTokens / kOctet> scales(shared.scales_of(page));
       const float factors[] = {softmax[0].advance(scores, 0, page * kPageTokens, scales),
                                softmax[1].advance(scores, 1, page * kPageTokens, scales)};

@@ -5,13 +5,20 @@
 namespace isobit::gpu {
 namespace {
 
-// The offset in a plane that a lane gives to load_matrices, for 16 rows from 0 and 16 columns from 16 * step. The
-// matrices come in the order of an A tile, or of two B tiles.
+// The offset in a plane that a lane gives to load_matrices for the A tile of the first rows and 16 columns from 16 *
+// step.
 __device__ int a_tile_offset(int step) {
   const int lane = threadIdx.x % kWarp;
   return lane % 16 * kGroupBytes + OperandLayout::swizzled(lane, step * 32 + lane / 16 * 16);
 }
 
+__device__ void load_query_tiles(PlaneTiles& tiles, const std::byte* plane) {
+  const std::byte* rows = plane + threadIdx.x / kWarp * kWarpQueries * kGroupBytes;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) tiles[step] = load_matrices(rows + a_tile_offset(step));
+}
+
+// As a_tile_offset, for two B tiles.
 __device__ int b_tiles_offset(int step) {
   const int lane = threadIdx.x % kWarp;
   return (lane / 16 * 8 + lane % 8) * kGroupBytes + OperandLayout::swizzled(lane, step * 32 + lane / 8 % 2 * 16);
@@ -30,7 +37,18 @@ class PortableCores {
     request();
   }
 
-  __device__ void publish_queries() const { sync_warp(); }
+  // In registers, where there is room.
+  __device__ const auto& publish_queries(const QueryPlanes<Format>& queries) {
+    sync_warp();
+    if constexpr (Format::kPlanes <= 2) {
+#pragma unroll
+      for (int i = 0; i < Format::kPlanes; ++i) load_query_tiles(queries_[i], queries[i]);
+      return queries_;
+    } else {
+      return queries;
+    }
+  }
+
   __device__ void await_all_warps() const { __syncthreads(); }
 
   __device__ const Stage& acquire() {
@@ -49,16 +67,17 @@ class PortableCores {
   }
 
   __device__ void score(PlaneSums& sums, const std::byte* queries, const std::byte* keys, Chain chain) const {
-    PlaneWeights tiles;
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      tiles[step] = load_matrices(queries + threadIdx.x / kWarp * kWarpQueries * kGroupBytes + a_tile_offset(step));
-    }
-    product(sums, tiles, chain,
+    PlaneTiles tiles;
+    load_query_tiles(tiles, queries);
+    score(sums, tiles, keys, chain);
+  }
+
+  __device__ void score(PlaneSums& sums, const PlaneTiles& queries, const std::byte* keys, Chain chain) const {
+    product(sums, queries, chain,
             [&](int step, int pair) { return load_matrices(keys + pair * 16 * kGroupBytes + b_tiles_offset(step)); });
   }
 
-  __device__ void mix(PlaneSums& sums, const PlaneWeights& weights, const std::byte* values, Chain chain) const {
+  __device__ void mix(PlaneSums& sums, const PlaneTiles& weights, const std::byte* values, Chain chain) const {
     product(sums, weights, chain, [&](int step, int pair) {
       return load_matrices<true>(values + step * 16 * kGroupBytes + a_tile_offset(pair));
     });
@@ -66,7 +85,7 @@ class PortableCores {
 
  private:
   template <typename LoadPair>
-  static __device__ void product(PlaneSums& sums, const PlaneWeights& a, Chain chain, LoadPair load_pair) {
+  static __device__ void product(PlaneSums& sums, const PlaneTiles& a, Chain chain, LoadPair load_pair) {
 #pragma unroll
     for (int i = 0; chain == Chain::kStart && i < kGroup / 2; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll
@@ -98,6 +117,7 @@ class PortableCores {
   CachedHead<Format> cached_;
   int pages_;
   unsigned requested_ = 0;  // stages
+  PlaneTiles queries_[Format::kPlanes];
 };
 
 template <typename Format>

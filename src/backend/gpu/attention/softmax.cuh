@@ -59,9 +59,9 @@ class RunningSoftmax {
       each([&](float& score, int i) { score = visible_.has(lane_key + i / 2 * kOctet + i % 2) ? score : -INFINITY; });
     }
 
-    float highest = peak_;
-    each([&](float score, int) { highest = fmaxf(highest, score); });
-    highest = lane_max<4>(highest);
+    float highs[] = {peak_, peak_};
+    each([&](float score, int i) { highs[i % 2] = fmaxf(highs[i % 2], score); });
+    const float highest = lane_max<4>(fmaxf(highs[0], highs[1]));
     float factor = 1;
     if (highest > peak_ + kSlack) factor = exp2_fast(peak_ - highest), peak_ = highest;
     float sums[2] = {};

@@ -5,6 +5,13 @@
 
 namespace isobit::gpu {
 
+// Exact for dividends below 2^21, in a fraction of the time of an integer division.
+__device__ inline int quotient(int dividend, int divisor) {
+  return static_cast<int>((static_cast<float>(dividend) + 0.5F) * reciprocal_fast(static_cast<float>(divisor)));
+}
+
+__device__ inline int quotient_up(int dividend, int divisor) { return quotient(dividend + divisor - 1, divisor); }
+
 // Numbers the pieces of a list of owners in order, and finds the owner of a piece. A whole warp calls it, for pieces
 // that exist and never decrease.
 class PieceFinder {

@@ -6,7 +6,7 @@
 namespace isobit::gpu::delta {
 namespace {
 
-// The scan's values are convolved as it goes, by warps that would be idle, which saves them a trip through memory.
+// The scan's values are convolved as it goes, by warps of their own, which saves them a trip through memory.
 struct ConvolvedValues {
   Call call;
   bool usual;
@@ -26,6 +26,13 @@ struct ConvolvedValues {
   }
 };
 
+// The norm magnifies the rounding in an output that happens to be short. With few dimensions that happens often, so
+// small heads take the exact arithmetic in every dtype.
+bool is_exact(const Device& device, const DeltaShape& shape) {
+  constexpr int kFewestRoundedDimensions = 64;
+  return device.dtype == Dtype::kFloat32 || std::min(shape.key_dim, shape.value_dim) < kFewestRoundedDimensions;
+}
+
 template <typename Math>
 Chunks<Math> chunks_in(std::byte* workspace, const DeltaShape& shape, int rows) {
   return {workspace, rows, shape.key_heads, shape.value_heads, shape.value_dim};
@@ -35,7 +42,11 @@ template <typename Math>
 void run_in(const Device& device, const Call& call, const Step& step) {
   const DeltaShape& shape = call.layer.shape;
   const Chunks<Math> chunks = chunks_in<Math>(call.layer.workspace, shape, step.rows);
-  const ScanShape scan_shape{shape.value_heads, call.heads_per_key, static_cast<int>(step.prompt_spans.size())};
+  const ScanShape scan_shape{.value_heads = shape.value_heads,
+                             .heads_per_key = call.heads_per_key,
+                             .spans = static_cast<int>(step.prompt_spans.size()),
+                             .rows = step.rows - step.generated_rows,
+                             .longest_rows = std::ranges::max(step.prompt_spans, {}, &Span::rows).rows};
   prepare(device, call, step, chunks);
   scan(device, ConvolvedValues{call, is_usual(call)}, chunks, call.slots, step.spans + step.generated_spans,
        scan_shape);
@@ -48,12 +59,12 @@ bool has_chunked_form(const DeltaShape& shape) { return shape.key_dim <= kKeys; 
 
 size_t chunked_workspace_bytes(const Device& device, const DeltaShape& shape, int rows) {
   if (!has_chunked_form(shape)) return 0;
-  return device.dtype == Dtype::kFloat32 ? chunks_in<Exact>(nullptr, shape, rows).bytes()
-                                         : chunks_in<Rounded>(nullptr, shape, rows).bytes();
+  return is_exact(device, shape) ? chunks_in<Exact>(nullptr, shape, rows).bytes()
+                                 : chunks_in<Rounded>(nullptr, shape, rows).bytes();
 }
 
 void run_chunked(const Device& device, const Call& call, const Step& step) {
-  (device.dtype == Dtype::kFloat32 ? run_in<Exact> : run_in<Rounded>)(device, call, step);
+  (is_exact(device, call.layer.shape) ? run_in<Exact> : run_in<Rounded>)(device, call, step);
 }
 
 }  // namespace isobit::gpu::delta

@@ -30,6 +30,14 @@ __device__ void load_floats(const float* from, int present, float* to) {
 template <bool kUsual, int kChannels, int kTokens>
 class Convolution {
  public:
+  static constexpr int kTaps = kUsual ? kUsualTaps : kMaxConvTaps;
+  static_assert(kTokens >= kTaps - 1, "only the first strip may reach back into the history");
+
+  // The inputs of kTokens tokens, after those that the first reaches back to.
+  struct Strip {
+    float inputs[kTaps - 1 + kTokens][kChannels];
+  };
+
   __device__ Convolution(const Call& call, const Span& span, const Part& part, int channel, int head)
       : call_(call), span_(span), present_(part.width - channel) {
     if (present_ <= 0) channel = 0;
@@ -51,32 +59,37 @@ class Convolution {
     if (token < span_.rows) prefetch(input(token));
   }
 
-  // Starts to read the strip from the span's token `first`. Tokens past the span's end repeat its last input.
-  __device__ __forceinline__ void load(int first) {
+  // The strip from the span's token `first` on. Tokens past the span's end repeat its last input.
+  __device__ __forceinline__ Strip load(int first) const {
     // In the usual layer, zero weights alone see to the missing channels.
     const int present = kUsual ? kChannels : present_;
-    const float* start = input(first);
-    const int columns = call_.projected.columns;
-    const int last = span_.rows - 1 - first;
+    Strip strip;
+    if (kUsual && first > 0 && first + kTokens <= span_.rows) {
+      const float* start = input(first - (kTaps - 1));
 #pragma unroll
-    for (int back = kTaps - 1; back > 0; --back) {
-      const int position = span_.position + first - back;
-      const float* from = first > 0 ? start + min(-back, last) * columns : history_ + call_.slots.ring_offset(position);
-      load_floats<kUsual, kChannels>(from, back < taps() && position >= 0 ? present : 0, inputs_[kTaps - 1 - back]);
+      for (int i = 0; i < kTaps - 1 + kTokens; ++i) {
+        load_floats<kUsual, kChannels>(start + i * call_.projected.columns, present, strip.inputs[i]);
+      }
+      return strip;
     }
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      load_floats<kUsual, kChannels>(start + min(i, last) * columns, present, inputs_[kTaps - 1 + i]);
+    for (int i = 0; i < kTaps - 1 + kTokens; ++i) {
+      const int token = first + i - (kTaps - 1);
+      const bool is_history = i < kTaps - 1 && token < 0;
+      const float* from =
+          is_history ? history_ + call_.slots.ring_offset(span_.position + token) : input(min(token, span_.rows - 1));
+      const bool counts = i >= kTaps - taps() && !(is_history && span_.position + token < 0);
+      load_floats<kUsual, kChannels>(from, counts ? present : 0, strip.inputs[i]);
     }
+    return strip;
   }
 
-  // The result for a token of the loaded strip.
-  __device__ __forceinline__ void get(int token, float (&out)[kChannels]) const {
+  __device__ __forceinline__ void get(const Strip& strip, int token, float (&out)[kChannels]) const {
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      float sum = inputs_[token][i] * weights_[i][0];
+      float sum = strip.inputs[token][i] * weights_[i][0];
 #pragma unroll
-      for (int tap = 1; tap < kTaps; ++tap) sum = fmaf(inputs_[token + tap][i], weights_[i][tap], sum);
+      for (int tap = 1; tap < kTaps; ++tap) sum = fmaf(strip.inputs[token + tap][i], weights_[i][tap], sum);
       out[i] = silu_fast(sum);
     }
   }
@@ -105,9 +118,6 @@ class Convolution {
   }
 
  private:
-  static constexpr int kTaps = kUsual ? kUsualTaps : kMaxConvTaps;
-  static_assert(kTokens >= kTaps - 1, "only the first strip may reach back into the history");
-
   __device__ int taps() const { return kUsual ? kUsualTaps : call_.layer.shape.conv_taps; }
   __device__ const float* input(int token) const { return first_input_ + int64_t{token} * call_.projected.columns; }
 
@@ -117,7 +127,6 @@ class Convolution {
   const float* first_input_;
   float* history_;
   float weights_[kChannels][kTaps];
-  float inputs_[kTaps - 1 + kTokens][kChannels];
 };
 
 }  // namespace isobit::gpu::delta

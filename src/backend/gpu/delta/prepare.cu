@@ -10,6 +10,7 @@ namespace {
 constexpr int kStripTokens = kChunk / 2;
 constexpr int kLaneChannels = kKeys / kWarp;
 constexpr int kThreads = kSolveWarps * kWarp;
+constexpr int kResidentBlocks = 4;  // on a multiprocessor
 
 // Chunks are numbered with gaps, so that a block can find its own with no table of them.
 struct PromptSpans {
@@ -57,8 +58,8 @@ __device__ void store_terms(const float (&vector)[4], float factor, uint4* to, b
 }
 
 template <typename Math, bool kUsual>
-__global__ void __launch_bounds__(kThreads, kUsual ? 4 : 3)
-    prepare_chunks(const __grid_constant__ Call call, const Chunks<Math> chunks, const PromptSpans prompts) {
+__global__ void __launch_bounds__(kThreads, kUsual ? kResidentBlocks : kResidentBlocks - 1)
+    prepare_chunks(const Call call, const Chunks<Math> chunks, const PromptSpans prompts, int rows_at_once) {
   __shared__ QueriesAndKeys<ProductMath<Math>> vectors;
   __shared__ Products products;
   allow_next_kernel();
@@ -76,13 +77,14 @@ __global__ void __launch_bounds__(kThreads, kUsual ? 4 : 3)
   const int count = min(span.rows - first_token, kChunk);
   const int kind = warp / 2 == 0 ? Part::kQuery : Part::kKey;
   const int strip = warp % 2 * kStripTokens;
-  Convolution<kUsual, kLaneChannels, kStripTokens> convolution(call, span, Part(shape, kind, key_head, first_head),
-                                                               kLaneChannels * lane, first_head);
+  const Part part(shape, kind, key_head, first_head);
+  const Convolution<kUsual, kLaneChannels, kStripTokens> convolution(call, span, part, kLaneChannels * lane,
+                                                                     first_head);
   await_previous_kernel();
   if (count <= 0) return;
 
   // Queries and keys.
-  convolution.load(first_token + strip);
+  const auto inputs = convolution.load(first_token + strip);
   const float* gate_row = call.projected.row(first_row + min(lane, count - 1));
   if (warp < 2) prefetch(gate_row + (warp == 0 ? shape.a_column() : shape.b_column()) + first_head);
   const int piece = kind * QueriesAndKeys<Math>::kKeyPiece;
@@ -91,11 +93,18 @@ __global__ void __launch_bounds__(kThreads, kUsual ? 4 : 3)
 #pragma unroll
   for (int i = 0; i < kStripTokens; ++i) {
     float x[kLaneChannels];
-    convolution.get(i, x);
+    convolution.get(inputs, i, x);
     const float squares = lane_sum(fmaf(x[3], x[3], fmaf(x[2], x[2], fmaf(x[1], x[1], x[0] * x[0]))));
     const float factor = Call::inverse_length(squares) * length;
     store_terms<ProductMath<Math>>(x, factor, vectors.rows[strip + i] + piece);
     store_terms<Math>(x, factor, stored + i * QueriesAndKeys<Math>::kRowPieces, strip + i < count);
+  }
+  // Memory would idle from here on, so it fetches for the block that will take this one's place.
+  if (const int row = first_row - rows_at_once + lane; row >= 0) {
+    constexpr int kLineFloats = 32;
+    for (int channel = warp % 2 * kLineFloats; channel < part.width; channel += 2 * kLineFloats) {
+      prefetch(call.projected.row(row) + part.input_column + channel);
+    }
   }
   if (first_token + strip == 0) convolution.save_history(call.heads_per_key);
 
@@ -122,8 +131,10 @@ void prepare(const Device& device, const Call& call, const Step& step, const Chu
                             step.generated_rows};
   const Span& last = step.prompt_spans.back();
   const int chunk_count = prompts.first_chunk(prompts.count - 1, last.first_row) + ceil_div(last.rows, kChunk);
+  const int key_heads = call.layer.shape.key_heads;
+  const int rows_at_once = ceil_div(kResidentBlocks * device.multiprocessors, key_heads) * kChunk;
   launch(device, is_usual(call) ? prepare_chunks<Math, true> : prepare_chunks<Math, false>,
-         {dim3(call.layer.shape.key_heads * chunk_count), kThreads}, call, chunks, prompts);
+         {dim3(key_heads * chunk_count), kThreads}, call, chunks, prompts, rows_at_once);
 }
 
 template void prepare(const Device&, const Call&, const Step&, const Chunks<Rounded>&);

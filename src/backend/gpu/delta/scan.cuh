@@ -64,23 +64,25 @@ __device__ void supply_values(Stage<Math, kPairs>* stages, int stage_count, cons
   const int column = thread % kSide * kPairs;
   const int strip = thread / kSide * kStripTokens;
   values.template with_reader<kPairs, kStripTokens>(task, task.first_value + column, strip == 0, [&](auto& reader) {
+    auto next = reader.load(strip);
 #pragma unroll 1
-    for (int first = strip, chunk = 0, stage = 0; chunk <= task.chunks(); ++chunk, first += kChunk) {
-      if (chunk < task.chunks()) reader.load(first);
-      reader.prefetch_token(first + kPrefetchTokens + thread % kStripTokens);
-      sync_warp();
-      if (chunk > 0) sync_some(kChunkBarrier, threads_for(kPairs));
-      if (chunk == task.chunks()) break;
+    for (int first = 0, stage = 0; first < task.span.rows; first += kChunk) {
+      const auto inputs = next;
+      if (first + kChunk < task.span.rows) next = reader.load(first + kChunk + strip);
+      reader.prefetch_token(first + kPrefetchTokens + strip + thread % kStripTokens);
 #pragma unroll
       for (int i = 0; i < kStripTokens; ++i) {
         float x[kPairs];
-        reader.get(i, x);
+        reader.get(inputs, i, x);
         Packed<typename Math::Value, kPairs>::store(&stages[stage].values[strip + i][column], x);
       }
+      // Whatever stood for tokens past the end would affect the float16 scales.
 #pragma unroll 1
-      for (int i = max(task.span.rows - first, 0); i < kStripTokens; ++i) {
+      for (int i = max(task.span.rows - first - strip, 0); i < kStripTokens; ++i) {
         Packed<typename Math::Value, kPairs>::store(&stages[stage].values[strip + i][column], {});
       }
+      sync_warp();
+      sync_some(kChunkBarrier, threads_for(kPairs));
       if (++stage == stage_count) stage = 0;
     }
   });
@@ -88,8 +90,8 @@ __device__ void supply_values(Stage<Math, kPairs>* stages, int stage_count, cons
 
 template <typename Math, int kPairs, typename Values>
 __global__ void __launch_bounds__(threads_for(kPairs), 1)
-    scan_chunks(const __grid_constant__ Values values, const Chunks<Math> chunks, const States states,
-                const Span* spans, int heads_per_key, int stage_count) {
+    scan_chunks(const Values values, const Chunks<Math> chunks, const States states, const Span* spans,
+                int heads_per_key, int stage_count) {
   extern __shared__ uint4 shared[];
   auto* mailboxes = reinterpret_cast<Mailbox*>(shared);
   auto* stages = reinterpret_cast<Stage<Math, kPairs>*>(mailboxes + kPairs);
@@ -127,6 +129,8 @@ struct ScanShape {
   int value_heads;
   int heads_per_key;
   int spans;
+  int rows;          // in all of them
+  int longest_rows;  // in one
 };
 
 template <typename Math, int kPairs, typename Values>
@@ -136,21 +140,24 @@ void launch_scan(const Device& device, const Values& values, const Chunks<Math>&
   const dim3 blocks(chunks.value_stride() / (kPairs * kSide), shape.value_heads, shape.spans);
   int stages = kMaxStages;
   while (shared_bytes_for<Math, kPairs>(stages) > device.max_shared_bytes) --stages;
-  stages = stages;
   launch(device, scan_chunks<Math, kPairs, Values>,
          {blocks, threads_for(kPairs), shared_bytes_for<Math, kPairs>(stages)}, values, chunks, states, spans,
          shape.heads_per_key, stages);
 }
 
-// Narrow blocks spread a lone span over the whole GPU, and wide ones fetch each key half as often. The bits are equal.
+// Narrow blocks spread a lone span over the whole GPU. Wide ones do twice the work in 5/3 of the time, since they
+// share each key among more warps. The bits are equal.
 template <typename Math, typename Values>
 void scan(const Device& device, const Values& values, const Chunks<Math>& chunks, const States& states,
           const Span* spans, ScanShape shape) {
   constexpr int kWide = kValueBlock / kSide;
-  static_assert(shared_bytes_for<Math, kWide / 2>(2) <= 99 << 10);
-  const int wide_blocks = chunks.value_stride() / kValueBlock * shape.value_heads * shape.spans;
-  const bool wide =
-      2 * wide_blocks > device.multiprocessors && shared_bytes_for<Math, kWide>(2) <= device.max_shared_bytes;
+  static_assert(shared_bytes_for<Math, kWide / 2>(2) <= 99 << 10, "every GPU must fit two stages");
+  const auto rows_in_turn = [&](int pairs) {
+    const int blocks = chunks.value_stride() / (pairs * kSide) * shape.value_heads * shape.spans;
+    return std::max(shape.longest_rows, ceil_div(blocks, device.multiprocessors) * ceil_div(shape.rows, shape.spans));
+  };
+  const bool wide = shared_bytes_for<Math, kWide>(2) <= device.max_shared_bytes &&
+                    5 * rows_in_turn(kWide) < 3 * rows_in_turn(kWide / 2);
   (wide ? launch_scan<Math, kWide, Values> : launch_scan<Math, kWide / 2, Values>)(device, values, chunks, states,
                                                                                    spans, shape);
 }

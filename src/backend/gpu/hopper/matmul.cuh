@@ -203,8 +203,7 @@ struct HopperMatmul {
       for (int block = 0; block < job.weight.blocks; block += kBlocks, at.advance()) {
         shared.filled[at.slot].wait(at.parity);
         multiply_stage(at.slot, sums);
-        sync_warp();
-        if (lane == 0) shared.drained[at.slot].arrive();
+        release_to_copies(shared.drained[at.slot]);
       }
       finish(sums, tile_at(index).first_strip, tile_at(index).first_token);
     }

@@ -49,6 +49,14 @@ __device__ inline void publish_barriers() {
   __syncthreads();
 }
 
+// Lets a bulk copy overwrite what this warp has read. A barrier alone does not order the copy after plain loads that
+// are still in flight.
+__device__ inline void release_to_copies(Barrier& drained) {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  sync_warp();
+  if (threadIdx.x % kWarp == 0) drained.arrive();
+}
+
 // Copies a multiple of 16 bytes, and counts them at `done`.
 __device__ inline void copy_bulk(void* shared, const void* global, int bytes, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(

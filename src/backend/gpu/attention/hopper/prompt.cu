@@ -12,7 +12,7 @@ namespace isobit::gpu {
 namespace {
 
 // The last warpgroup copies.
-__device__ int math_threads() { return blockDim.x - kWarpgroup; }
+[[maybe_unused]] __device__ int math_threads() { return blockDim.x - kWarpgroup; }
 
 template <typename Format>
 class HopperCores {
@@ -45,6 +45,8 @@ class HopperCores {
       for (int part = 0; part < Stage::kPerPage; ++part, advance()) {
         Barrier& filled = shared_.filled[slot_];
         const bool has_scales = Format::kFloat32 && part == 0;
+        // Until the first stage has been used, the queries need the bandwidth more.
+        if (page * Stage::kPerPage + part == kStages / 2) shared_.drained[0].wait(0);
         shared_.drained[slot_].wait(parity_ ^ 1);
         filled.arrive_expecting(sizeof(Stage) + (has_scales ? kScaleBytes : 0));
         copy_bulk(&shared_.inputs.stages[slot_], source + part * sizeof(Stage), sizeof(Stage), filled);
@@ -53,9 +55,11 @@ class HopperCores {
     }
   }
 
-  __device__ void publish_queries() const {
+  // They stay in shared memory: ptxas 13 can overwrite registers that feed a wgmma in every round of a loop.
+  __device__ const QueryPlanes<Format>& publish_queries(const QueryPlanes<Format>& queries) const {
     cute::tma_store_fence();
     sync_some(2 + threadIdx.x / kWarpgroup, kWarpgroup);
+    return queries;
   }
 
   __device__ void await_all_warps() const { sync_some(1, math_threads()); }
@@ -66,7 +70,7 @@ class HopperCores {
   }
 
   __device__ void release() {
-    if (threadIdx.x % kWarp == 0) shared_.drained[slot_].arrive();
+    release_to_copies(shared_.drained[slot_]);
     advance();
   }
 
@@ -88,7 +92,7 @@ class HopperCores {
     }
   }
 
-  __device__ void mix(PlaneSums& sums, const PlaneWeights& weights, const std::byte* values, Chain chain) const {
+  __device__ void mix(PlaneSums& sums, const PlaneTiles& weights, const std::byte* values, Chain chain) const {
     using Major = cute::SM90::GMMA::Major;
     using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<Input, Input, float, Shape, Major::K, Major::MN>());
 #pragma unroll
