@@ -56,10 +56,11 @@ lint-python: .env/test.done
 lint-format: .env/test.done
 	@$(test_tools)/clang-format --dry-run --Werror $(cpp_files)
 
+# Clang finds deprecated calls inside GCC 12's own std::stable_sort. GCC still checks ours.
 lint-tidy: configure .env/test.done
 	$(test_tools)/python tools/translate_commands.py build/compile_commands.json build/tidy/compile_commands.json
 	$(test_tools)/python $(test_tools)/run-clang-tidy -clang-tidy-binary $(test_tools)/clang-tidy -p build/tidy \
-	  -j$(JOBS) -quiet $(TIDY_FILES)
+	  -j$(JOBS) -quiet -extra-arg=-Wno-deprecated-declarations $(TIDY_FILES)
 
 format: .env/test.done
 	@$(test_tools)/clang-format -i $(cpp_files)

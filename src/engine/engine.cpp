@@ -176,6 +176,7 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests, std::vector
   for (const Request& request : requests) check_request(request, info());
   std::vector<std::shared_ptr<const Job>> jobs;
   std::vector<RequestId> ids;
+  ids.reserve(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {
     ids.push_back(jobs.emplace_back(parts_->make_job(std::move(requests[i]), std::move(callbacks.at(i))))->id);
   }

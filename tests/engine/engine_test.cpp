@@ -164,6 +164,7 @@ TEST(StepLoop, RunningAheadAndPreemptionChangeNothing) {
 
     std::array<Collector, 12> collectors;
     std::vector<std::shared_ptr<const Job>> jobs;
+    jobs.reserve(collectors.size());
     for (int i = 0; i < std::ssize(collectors); ++i) {
       jobs.push_back(std::make_shared<Job>(
           Job{.id = i,

@@ -150,11 +150,11 @@ class EncodedHead {
     if constexpr (Format::kFloat32) {
       float largest = 0;
 #pragma unroll
-      for (int i = 0; i < kLaneDims; ++i) largest = fmaxf(largest, fabsf(values[i]));
+      for (const float value : values) largest = fmaxf(largest, fabsf(value));
       const HalfScale scaling(lane_max<kHeadLanes<Format>>(largest));
       scale_ = scaling.from_half;
 #pragma unroll
-      for (int i = 0; i < kLaneDims; ++i) values[i] *= scaling.to_half;
+      for (float& value : values) value *= scaling.to_half;
     }
     const auto pair = [&](int i) { return take_term<typename Format::Element>(values[i], values[i + 1]); };
 #pragma unroll

@@ -56,7 +56,7 @@ class HopperCores {
   }
 
   // They stay in shared memory: ptxas 13 can overwrite registers that feed a wgmma in every round of a loop.
-  __device__ const QueryPlanes<Format>& publish_queries(const QueryPlanes<Format>& queries) const {
+  __device__ const QueryPlanes<Format>& publish_queries(QueryPlanes<Format>& queries) const {
     cute::tma_store_fence();
     sync_some(2 + threadIdx.x / kWarpgroup, kWarpgroup);
     return queries;
