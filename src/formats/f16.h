@@ -20,6 +20,12 @@ struct F16 {
         finite ? std::bit_cast<float>(magnitude) * 0x1p112F : std::bit_cast<float>(magnitude | 0x7F800000);
     return (bits & 0x8000) != 0 ? -value : value;
   }
+
+  // Rounds a value within range to nearest.
+  static constexpr F16 nearest(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value * 0x1p-112F);
+    return {static_cast<uint16_t>((wide >> 16 & 0x8000) | ((wide & 0x7FFFFFFF) + 0x1000) >> 13)};
+  }
 };
 
 }  // namespace isobit

@@ -11,6 +11,7 @@ struct F32 {
   float value;
 
   constexpr float decode(int /*index*/ = 0) const { return value; }
+  static constexpr F32 nearest(float value) { return {value}; }
 };
 
 }  // namespace isobit

@@ -2,33 +2,29 @@
 
 #include <array>
 #include <cstring>
-#include <utility>
 
 #include "base/sizes.h"
 
 namespace isobit {
-namespace {
 
-constexpr auto kFormats = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-  return std::array{Format(std::in_place_index<kIndex>)...};
-}(std::make_index_sequence<std::variant_size_v<Format>>());
-
-}  // namespace
-
-std::string_view format_name(Format format) {
-  return std::visit([]<typename Block>(Block) { return Block::kName; }, format);
+std::string_view format_name(const Format& format) {
+  return std::visit([]<typename Block>(const Block&) { return Block::kName; }, format);
 }
 
 std::optional<Format> find_format(std::string_view name) {
-  for (const Format format : kFormats) {
+  for (const Format& format : kFormats) {
     if (format_name(format) == name) return format;
   }
   return std::nullopt;
 }
 
-size_t stored_bytes(Format format, int64_t values) {
+int block_values(const Format& format) {
+  return std::visit([]<typename Block>(const Block&) { return Block::kValues; }, format);
+}
+
+size_t stored_bytes(const Format& format, int64_t values) {
   return std::visit(
-      [&]<typename Block>(Block) {
+      [&]<typename Block>(const Block&) {
         return checked_product(std::array<int64_t, 2>{values / Block::kValues, sizeof(Block)}, "a tensor");
       },
       format);
@@ -44,6 +40,8 @@ void StoredTensor::decode(int64_t first, std::span<float> out) const {
         }
       },
       format);
+  if (scales.values.empty()) return;
+  for (int64_t i = 0; i < std::ssize(out); ++i) out[i] *= scales.at((first + i) / shape[1], (first + i) % shape[1]);
 }
 
 std::vector<float> StoredTensor::decode() const {

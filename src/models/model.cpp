@@ -73,7 +73,7 @@ void Model::forward(const Step& step, const int32_t* last_sampled) const {
                   .projected_memory = floats(kProjected),
                   .workspace = scratch_[kWorkspace].get()};
   backend_.rope_rotations(step, rope_, pass.rotations);
-  backend_.embed(step, last_sampled, *embed_tokens_->weight, pass.residual);
+  backend_.embed(step, last_sampled, *embed_tokens_->weight, 1, pass.residual);
   for (size_t i = 0; i < blocks_.size(); ++i) blocks_[i]->run(pass, states_[i].get());
 }
 

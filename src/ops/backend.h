@@ -11,6 +11,7 @@
 #include <string>
 
 #include "ops/mixers.h"
+#include "ops/mixture.h"
 #include "ops/sampling.h"
 #include "ops/step.h"
 #include "ops/tensors.h"
@@ -46,6 +47,8 @@ class Backend {
 
   // Layouts that the back end chooses.
 
+  // Reads no values.
+  virtual WeightPlan plan(const WeightSource& source) const = 0;
   virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;
   // Enough for any encoding, and for any smaller operand.
   virtual size_t operand_bytes(int rows, int columns) const = 0;
@@ -54,19 +57,23 @@ class Backend {
   // A workspace holds garbage on entry: ops share one.
   virtual size_t workspace_bytes(const AttentionShape& shape, const StepLimits& limits) const = 0;
   virtual size_t workspace_bytes(const DeltaShape& shape, const StepLimits& limits) const = 0;
+  virtual size_t workspace_bytes(const MixtureShape& shape, const StepLimits& limits) const = 0;
 
   // Ops.
 
-  // out[r] = the row of `table` for token r. The same Weight may serve as a tied output head.
-  virtual void embed(const Step& step, const int32_t* last_sampled, const Weight& table, Matrix out) = 0;
+  // out[r] = scale * the row of `table` for token r. The same Weight may serve as a tied output head.
+  virtual void embed(const Step& step, const int32_t* last_sampled, const Weight& table, float scale, Matrix out) = 0;
   // out[r] = norm(x[rows ? rows[r] : r]). A norm with no scale passes x through unchanged.
   virtual void rms_norm(Matrix x, const int32_t* rows, const Norm& norm, Operand out) = 0;
+  // residual[r] += norm(x[r]).
+  virtual void add_normed(Matrix x, const Norm& norm, Matrix residual) = 0;
   // out = x W^T + bias; the bias may be null.
   virtual void linear(Operand x, const Weight& weight, const float* bias, Matrix out) = 0;
   // residual += x W^T + bias.
   virtual void linear_add(Operand x, const Weight& weight, const float* bias, Matrix residual) = 0;
-  // out = silu(x Gate^T) * (x Up^T).
+  // out = activation(x Gate^T) * (x Up^T).
   virtual void linear_gated(Operand x, const Weight& gate_up, Operand out) = 0;
+  virtual void mix_experts(const Mixture& layer, Matrix router_logits, Matrix residual) = 0;
   // out[r] = [cosines | sines] of token r's angles, which are computed and reduced in float64.
   virtual void rope_rotations(const Step& step, const Rope& rope, Matrix out) = 0;
   // These three may overwrite their input.

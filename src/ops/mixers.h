@@ -21,6 +21,12 @@ struct AttentionShape {
   int kv_heads;  // divides heads
   int head_dim;  // at most kMaxHeadDim
   bool gated;    // each query head is followed by as many gate values
+  // If positive, a token sees this many keys, its own included. The page table's entries for pages that no token of the
+  // span sees may hold anything.
+  int window = 0;
+  // Keys and values are cached as FP8, rounded to nearest, and every token sees them so, its own too. Each head of each
+  // token is first scaled by the power of two that puts its largest magnitude in [128, 256).
+  bool fp8_cache = false;
 
   constexpr int query_stride() const { return gated ? 2 * head_dim : head_dim; }
   constexpr int key_column() const { return heads * query_stride(); }
@@ -49,7 +55,14 @@ struct DeltaShape {
   int key_dim;
   int value_dim;
   int conv_taps;  // at most kMaxConvTaps
+  // Whether the output has each key head's first value head, then each one's second, and so on. GGUF orders the next
+  // matmul's columns like that, inside quantized blocks that cannot be taken apart.
+  bool tiled_output = false;
 
+  constexpr int output_head(int head) const {
+    const int per_key = value_heads / key_heads;
+    return tiled_output ? head % per_key * key_heads + head / per_key : head;
+  }
   constexpr int key_column() const { return key_heads * key_dim; }
   constexpr int value_column() const { return 2 * key_column(); }
   constexpr int output_columns() const { return value_heads * value_dim; }

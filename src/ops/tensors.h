@@ -1,9 +1,12 @@
 // What ops read and write. Pointers are into the back end's memory, and views own nothing.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "formats/format.h"
@@ -34,6 +37,8 @@ struct Operand {
   int encoding;  // that weight's input_encoding
 };
 
+enum class Activation : uint8_t { kSilu, kGeluTanh };
+
 // Stored matrices that share an input, to be multiplied as one.
 struct WeightSource {
   enum class Join : uint8_t {
@@ -41,16 +46,32 @@ struct WeightSource {
     kGateUp,  // two parts of one shape, for linear_gated
   };
 
-  std::vector<StoredTensor> parts;  // each [outputs, inputs]; formats may differ
+  // Each is [outputs, inputs], and formats may differ. Experts come one after another, each with one part or with a
+  // gate and an up, and all in the shapes and formats of the first.
+  std::vector<StoredTensor> parts;
   Join join = Join::kStack;
+  Activation activation = Activation::kSilu;  // of the gate
+  int experts = 0;                            // 0 unless this is for mix_experts
+  bool exact = false;                         // multiplied as in float32, whatever the dtype
 
+  std::span<const StoredTensor> parts_of(int expert) const {
+    const size_t count = parts.size() / std::max(experts, 1);
+    return std::span(parts).subspan(expert * count, count);
+  }
+  // These three describe one expert.
   int inputs() const { return static_cast<int>(parts.front().shape[1]); }
   int rows() const {
     int64_t total = 0;
-    for (const StoredTensor& part : parts) total += part.shape[0];
+    for (const StoredTensor& part : parts_of(0)) total += part.shape[0];
     return static_cast<int>(total);
   }
   int outputs() const { return join == Join::kGateUp ? rows() / 2 : rows(); }
+};
+
+// What packing a source would give.
+struct WeightPlan {
+  size_t bytes;
+  std::string kernel;  // for people: "bfloat16 tensor cores, unpacked in registers"
 };
 
 // A matrix packed by a back end, which derives its own type from this one.

@@ -12,7 +12,7 @@ struct Case {
   std::vector<std::pair<int, Format>> parts;
 };
 
-const std::vector<Case> kCases = {
+const std::vector<Case> kDenseCases = {
     {72, {{50, Bf16{}}}},
     {37, {{131, F16{}}}},
     {200, {{90, F32{}}}},
@@ -20,14 +20,32 @@ const std::vector<Case> kCases = {
     {136, {{21, Bf16{}}, {40, F32{}}, {19, F16{}}}},
     {2600, {{48, Bf16{}}}},
 };
+
+std::vector<Case> all_cases() {
+  std::vector<Case> cases = kDenseCases;
+  for (const Format& format : kFormats) {
+    const int block = block_values(format);
+    if (block > 1) cases.push_back({block == 32 ? 352 : 768, {{45, format}}});
+  }
+  cases.push_back({333, {{150, Fp8{}}, {20, Fp8{}}, {31, Fp8{}}}});
+  cases.push_back({512, {{70, Q4K{}}, {24, Q4K{}}, {21, Q6K{}}}});
+  cases.push_back({256, {{41, Q5K{}}, {6, F32{}}, {64, Q80{}}, {6, F16{}}}});
+  cases.push_back({200, {{130, Fp8{}}, {6, Bf16{}}}});
+  cases.push_back({2816, {{48, Q4K{}}}});
+  return cases;
+}
+
+std::string name_of(const Case& shape) {
+  return fmt::format("{} inputs of {}", shape.inputs, format_name(shape.parts[0].second));
+}
+
 const std::vector<int> kRowCounts = {1, 3, 8, 9, 17, 40, 70, 150, 301};
 
 std::unique_ptr<Weight> pack(Rig& rig, const Case& shape, WeightSource::Join join = WeightSource::Join::kStack) {
-  WeightSource source{.join = join};
+  WeightSource source{.join = join, .activation = shape.inputs % 3 == 0 ? Activation::kGeluTanh : Activation::kSilu};
   for (const auto& [rows, format] : shape.parts) {
     const float deviation = 1 / std::sqrt(static_cast<float>(shape.inputs));
-    const Floats values = normal_values(size_t{1} * rows * shape.inputs, source.parts.size(), deviation);
-    source.parts.push_back(rig.stored(values, shape.inputs, format));
+    source.parts.push_back(rig.random_matrix(rows, shape.inputs, format, source.parts.size(), deviation));
   }
   return rig.ops().pack(source);
 }
@@ -55,8 +73,8 @@ bool starts_with(const Floats& whole, const Floats& start) {
 }
 
 TEST_P(OpTest, LinearMatchesTheReferenceWithTheSameBitsInAnyBatch) {
-  for (const Case& shape : kCases) {
-    SCOPED_TRACE(fmt::format("{} inputs", shape.inputs));
+  for (const Case& shape : all_cases()) {
+    SCOPED_TRACE(name_of(shape));
     const auto weight = pack(rig(), shape);
     const Floats all = linear_then_add(other_rig(), *pack(other_rig(), shape), kRowCounts.back());
     const Floats expected = linear_then_add(reference(), *pack(reference(), shape), kRowCounts.back());
@@ -66,8 +84,8 @@ TEST_P(OpTest, LinearMatchesTheReferenceWithTheSameBitsInAnyBatch) {
 }
 
 TEST_P(OpTest, GatedLinearMatchesTheReferenceWithTheSameBitsInAnyBatch) {
-  for (Case shape : kCases) {
-    SCOPED_TRACE(fmt::format("{} inputs", shape.inputs));
+  for (Case shape : all_cases()) {
+    SCOPED_TRACE(name_of(shape));
     const int width = shape.parts.back().first;
     shape.parts = {shape.parts.back(), {width, shape.parts.front().second}};
     const auto gate_up = pack(rig(), shape, WeightSource::Join::kGateUp);
@@ -104,7 +122,7 @@ TEST_P(OpTest, WideLayersGiveTheSameBitsInAnyBatch) {
 
 TEST_P(OpTest, LinearTakesValuesFarOutsideTheRangeOfFloat16) {
   const auto run = [](Rig& rig) {
-    const auto weight = rig.ops().pack({.parts = {rig.stored(normal_values(size_t{40} * 130, 1, 1e6F), 130, Bf16{})}});
+    const auto weight = rig.ops().pack({.parts = {rig.random_matrix(40, 130, Bf16{}, 1, 1e6F)}});
     Floats x = activations(4, 130);
     for (size_t i = 0; i < x.size(); ++i) x[i] *= std::array{1e20F, 1e-20F, 0.0F, i % 130 == 7 ? 1e5F : 1}[i / 130];
     return rig.product(rig.operand(x, *weight), *weight);
@@ -113,17 +131,18 @@ TEST_P(OpTest, LinearTakesValuesFarOutsideTheRangeOfFloat16) {
 }
 
 TEST_P(OpTest, EmbedReturnsTheStoredRows) {
-  for (const Case& shape : {kCases[0], kCases[1], kCases[2]}) {
+  for (Case shape : all_cases()) {
+    shape.parts = {{50, shape.parts[0].second}};
     const auto run = [&](Rig& rig) {
       const Step step = rig.step({{.position = 9, .rows = 1, .slot = 2, .generated = true}, {.rows = 4}},
                                  {kLastSampled, 49, 0, 17, 49});
       const Matrix out = rig.matrix(step.rows, shape.inputs);
       const auto table = pack(rig, shape);
-      rig.ops().embed(step, rig.upload(std::vector{1, 2, 33}), *table, out);
+      rig.ops().embed(step, rig.upload(std::vector{1, 2, 33}), *table, 4, out);
       return rig.read(out);
     };
     const bool is_float32 = std::holds_alternative<F32>(shape.parts[0].second);
-    EXPECT_LE(worst_row_error(run(rig()), run(reference()), shape.inputs), is_float32 ? 1e-7 : 0);
+    EXPECT_LE(worst_row_error(run(rig()), run(reference()), shape.inputs), is_float32 ? 1e-7 : 0) << name_of(shape);
   }
 }
 

@@ -5,19 +5,14 @@
 #include <cstring>
 
 #include "base/random.h"
+#include "base/sizes.h"
+#include "formats/random_blocks.h"
 
 namespace isobit::testing {
 namespace {
 
 constexpr std::byte kPoison{0xFF};
 constexpr size_t kGuardBytes = 4096;
-
-F32 rounded(float value, F32 /*format*/) { return {value}; }
-Bf16 rounded(float value, Bf16 /*format*/) { return Bf16::nearest(value); }
-F16 rounded(float value, F16 /*format*/) {
-  const auto magnitude = std::bit_cast<uint32_t>(std::abs(value) * 0x1p-112F);
-  return {static_cast<uint16_t>((value < 0 ? 0x8000 : 0) | (magnitude + 0x1000) >> 13)};
-}
 
 }  // namespace
 
@@ -60,17 +55,29 @@ Matrix Rig::matrix(const Floats& values, int columns) {
   return {upload(values), static_cast<int>(values.size() / columns), columns};
 }
 
-StoredTensor Rig::stored(const Floats& values, int columns, Format format) {
-  std::vector<std::byte>& bytes = stored_bytes_.emplace_back(stored_bytes(format, std::ssize(values)));
+StoredTensor Rig::random_matrix(int rows, int columns, const Format& format, uint64_t seed, float deviation) {
+  std::vector<std::byte>& bytes = stored_bytes_.emplace_back(stored_bytes(format, int64_t{rows} * columns));
+  StoredTensor tensor{.name = "test", .format = format, .shape = {rows, columns}, .bytes = bytes};
   std::visit(
-      [&](auto block) {
-        for (size_t i = 0; i < values.size(); ++i) {
-          block = rounded(values[i], block);
-          std::memcpy(&bytes[i * sizeof(block)], &block, sizeof(block));
+      [&]<typename Block>(const Block&) {
+        if constexpr (requires { Block::nearest(0); }) {
+          const Floats values = normal_values(size_t{1} * rows * columns, seed, deviation);
+          std::ranges::transform(values, reinterpret_cast<Block*>(bytes.data()), Block::nearest);
+        } else {
+          fill_random_blocks(format, deviation, seed, bytes);
         }
       },
       format);
-  return {.name = "test", .format = format, .shape = {std::ssize(values) / columns, columns}, .bytes = bytes};
+  if (std::holds_alternative<Fp8>(format)) {
+    // Blocks, channels or the whole tensor, by the seed.
+    ScaleGrid& grid = tensor.scales;
+    grid.tile_rows = std::array{128, 1, rows}[seed % 3];
+    grid.tile_columns = seed % 3 == 0 ? 128 : columns;
+    grid.columns = ceil_div(columns, grid.tile_columns);
+    const auto usual = static_cast<float>(deviation / kRandomFp8Rms);
+    grid.values = normal_values(size_t{1} * ceil_div(rows, grid.tile_rows) * grid.columns, seed, usual / 4, usual);
+  }
+  return tensor;
 }
 
 Operand Rig::operand(int rows, const Weight& consumer) {
@@ -85,9 +92,9 @@ Operand Rig::operand(const Floats& values, const Weight& consumer) {
 }
 
 std::unique_ptr<Weight> Rig::identity(int columns) {
-  Floats values(size_t{1} * columns * columns);
-  for (size_t i = 0; i < values.size(); i += columns + 1) values[i] = 1;
-  return ops().pack({.parts = {stored(values, columns, Bf16{})}});
+  std::vector<std::byte>& bytes = stored_bytes_.emplace_back(sizeof(Bf16) * columns * columns);
+  for (int i = 0; i < columns; ++i) reinterpret_cast<Bf16*>(bytes.data())[i * (columns + 1)] = Bf16::nearest(1);
+  return ops().pack({.parts = {{.name = "identity", .format = Bf16{}, .shape = {columns, columns}, .bytes = bytes}}});
 }
 
 Floats Rig::product(Operand x, const Weight& weight) {

@@ -52,8 +52,7 @@ class Rig {
   Matrix matrix(const Floats& values, int columns);
   Floats read(Matrix matrix) { return download(matrix.data, size_t{1} * matrix.rows * matrix.columns); }
 
-  // Rounds the values to `format`.
-  StoredTensor stored(const Floats& values, int columns, Format format);
+  StoredTensor random_matrix(int rows, int columns, const Format& format, uint64_t seed, float deviation);
 
   Operand operand(int rows, const Weight& consumer);
   Operand operand(const Floats& values, const Weight& consumer);

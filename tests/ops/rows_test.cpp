@@ -9,8 +9,7 @@ TEST_P(OpTest, RmsNormMatchesTheReference) {
   for (const int columns : {1, 37, 64, 200, 1027, 2560, 4100}) {
     for (const std::vector<int32_t>& picked : {std::vector<int32_t>{}, {4, 0, 4}}) {
       const auto run = [&](Rig& rig) {
-        const Floats weights = normal_values(size_t{48} * columns, 3);
-        const auto consumer = rig.ops().pack({.parts = {rig.stored(weights, columns, Bf16{})}});
+        const auto consumer = rig.ops().pack({.parts = {rig.random_matrix(48, columns, Bf16{}, 3, 1)}});
         const Matrix x = rig.matrix(normal_values(size_t{5} * columns, 1, 0.01F), columns);
         const Norm norm{rig.upload(normal_values(columns, 2, 0.5F, 1)), 1e-5F};
         const Operand out = rig.operand(picked.empty() ? x.rows : static_cast<int>(picked.size()), *consumer);
@@ -19,6 +18,18 @@ TEST_P(OpTest, RmsNormMatchesTheReference) {
       };
       EXPECT_LT(worst_row_error(run(rig()), run(reference()), 48), tolerance(1e-6, 4e-3)) << columns;
     }
+  }
+}
+
+TEST_P(OpTest, AddNormedMatchesTheReference) {
+  for (const int columns : {1, 37, 1027, 5376, 7001}) {
+    const auto run = [&](Rig& rig) {
+      const Matrix x = rig.matrix(normal_values(size_t{5} * columns, 1, 1e5F), columns);
+      const Matrix residual = rig.matrix(normal_values(size_t{5} * columns, 4, 1, 9), columns);
+      rig.ops().add_normed(x, {rig.upload(normal_values(columns, 2, 0.5F, 1)), 1e-5F}, residual);
+      return rig.read(residual);
+    };
+    EXPECT_LT(worst_row_error(run(rig()), run(reference()), columns), 2e-7) << columns;
   }
 }
 

@@ -57,7 +57,7 @@ class CpuBackend final : public HostBackend {
 
   size_t workspace_bytes(const DeltaShape& /*shape*/, const StepLimits& /*limits*/) const override { return 0; }
 
-  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, Matrix out) override {
+  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, float /*scale*/, Matrix out) override {
     pool_.run(step.rows, [&](int row, int /*thread*/) {
       packed(table).decode_column(step.token_id(row, last_sampled), out.row(row));
     });
@@ -77,6 +77,15 @@ class CpuBackend final : public HostBackend {
 
   void linear_gated(Operand x, const Weight& gate_up, Operand out) override {
     kernels_.linear(pool_, {.x = x, .weight = packed(gate_up), .ending = Linear::Ending::kGate, .gated = out});
+  }
+
+  WeightPlan plan(const WeightSource& /*source*/) const override { fail("UNFINISHED"); }
+  size_t workspace_bytes(const MixtureShape& /*shape*/, const StepLimits& /*limits*/) const override {
+    fail("UNFINISHED");
+  }
+  void add_normed(Matrix /*x*/, const Norm& /*norm*/, Matrix /*residual*/) override { fail("UNFINISHED"); }
+  void mix_experts(const Mixture& /*layer*/, Matrix /*router_logits*/, Matrix /*residual*/) override {
+    fail("UNFINISHED");
   }
 
   void rope_rotations(const Step& step, const Rope& rope, Matrix out) override {

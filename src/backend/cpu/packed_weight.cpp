@@ -11,7 +11,8 @@ Layout choose_layout(Format format, Encoding encoding) {
   if (encoding == kBf16Rows) return Bf16Pairs{};
   return std::visit(
       []<typename Block>(Block) -> Layout {
-        return std::conditional_t<std::is_same_v<Block, Bf16>, Bf16Halves, Plain<Block>>{};
+        if constexpr (std::is_same_v<Block, F32> || std::is_same_v<Block, F16>) return Plain<Block>{};
+        return Bf16Halves{};  // UNFINISHED
       },
       format);
 }

@@ -92,7 +92,7 @@ class GpuBackend final : public Backend {
     return gpu::workspace_bytes(device_, shape, limits);
   }
 
-  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, Matrix out) override {
+  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, float /*scale*/, Matrix out) override {
     gpu::embed(device_, step, last_sampled, table, out);
   }
   void rms_norm(Matrix x, const int32_t* rows, const Norm& norm, Operand out) override {
@@ -107,6 +107,15 @@ class GpuBackend final : public Backend {
   void linear_gated(Operand x, const Weight& gate_up, Operand out) override {
     gpu::linear_gated(device_, x, gate_up, out);
   }
+  WeightPlan plan(const WeightSource& /*source*/) const override { fail("UNFINISHED"); }
+  size_t workspace_bytes(const MixtureShape& /*shape*/, const StepLimits& /*limits*/) const override {
+    fail("UNFINISHED");
+  }
+  void add_normed(Matrix /*x*/, const Norm& /*norm*/, Matrix /*residual*/) override { fail("UNFINISHED"); }
+  void mix_experts(const Mixture& /*layer*/, Matrix /*router_logits*/, Matrix /*residual*/) override {
+    fail("UNFINISHED");
+  }
+
   void rope_rotations(const Step& step, const Rope& rope, Matrix out) override {
     gpu::rope_rotations(device_, step, rope, out);
   }

@@ -18,6 +18,18 @@ Values turned(Values head, const float* rotation, int pairs) {
   return head;
 }
 
+Values as_cached(Values head, const AttentionShape& shape) {
+  double largest = 0;
+  for (const double value : head) largest = std::max(largest, std::abs(value));
+  if (!shape.fp8_cache || largest == 0) return head;
+  // FP8 has three bits of mantissa, and its subnormals start 13 binades below the largest's.
+  for (double& value : head) {
+    const int step = std::max(std::ilogb(value), std::ilogb(largest) - 13) - 3;
+    value = std::ldexp(std::nearbyint(std::ldexp(value, -step)), step);
+  }
+  return head;
+}
+
 }  // namespace
 
 // A page is [token][kv head][key | value].
@@ -41,21 +53,24 @@ void attention(const Step& step, const Attention& layer, Matrix projected, Matri
     };
 
     for (int head = 0; head < shape.kv_heads; ++head) {
-      narrow(prepared(shape.key_column() + head * dim, layer.key_norm), cached(token.position, head));
-      std::copy_n(input + shape.value_column() + head * dim, dim, cached(token.position, head) + dim);
+      float* entry = cached(token.position, head);
+      narrow(as_cached(prepared(shape.key_column() + head * dim, layer.key_norm), shape), entry);
+      narrow(as_cached(widen(input + shape.value_column() + head * dim, dim), shape), entry + dim);
     }
 
     for (int head = 0; head < shape.heads; ++head) {
       const int kv_head = head / (shape.heads / shape.kv_heads);
       const Values query = prepared(head * shape.query_stride(), layer.query_norm);
-      Values scores(token.position + 1);
-      for (int key = 0; key <= token.position; ++key)
-        scores[key] = dot(query, cached(key, kv_head)) * layer.score_scale;
+      const int first = shape.window > 0 ? std::max(0, token.position + 1 - shape.window) : 0;
+      Values scores;
+      for (int key = first; key <= token.position; ++key) {
+        scores.push_back(dot(query, cached(key, kv_head)) * layer.score_scale);
+      }
       const double highest = std::ranges::max(scores);
       double total = 0;
       Values mixed(dim);
-      for (int key = 0; key <= token.position; ++key) {
-        const double weight = std::exp(scores[key] - highest);
+      for (int key = first; key <= token.position; ++key) {
+        const double weight = std::exp(scores[key - first] - highest);
         const float* value = cached(key, kv_head) + dim;
         total += weight;
         for (int i = 0; i < dim; ++i) mixed[i] += weight * value[i];

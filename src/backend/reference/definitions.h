@@ -38,6 +38,15 @@ inline Values normed(Values x, const Norm& norm) {
   return x;
 }
 
+struct PlainWeight final : Weight {
+  std::vector<float> values;  // the parts' rows, one part after another
+  Activation activation{};
+};
+
+Values product(const Values& x, const Weight& weight, int expert = 0);
+Values gated_product(const Values& x, const Weight& gate_up, int expert = 0);
+void mix_experts(const Mixture& layer, Matrix router_logits, Matrix residual);
+
 size_t kv_page_bytes(const AttentionShape& shape);
 void attention(const Step& step, const Attention& layer, Matrix projected, Matrix out);
 

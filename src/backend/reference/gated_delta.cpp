@@ -64,7 +64,7 @@ void gated_delta(const Step& step, const GatedDelta& layer, Matrix projected, Ma
       }
       read = normed(read, layer.output_norm);
       for (int v = 0; v < shape.value_dim; ++v) read[v] *= silu(input[shape.z_column() + head * shape.value_dim + v]);
-      narrow(read, out.row(row) + head * shape.value_dim);
+      narrow(read, out.row(row) + shape.output_head(head) * shape.value_dim);
     }
   }
 }

@@ -9,19 +9,15 @@
 namespace isobit::reference {
 namespace {
 
-struct PlainWeight final : Weight {
-  std::vector<float> values;  // the parts' rows, one part after another
-};
-
-const float* weight_row(const Weight& weight, int row) {
-  return static_cast<const PlainWeight&>(weight).values.data() + int64_t{row} * weight.inputs;
-}
-
 Matrix as_matrix(Operand operand) { return {reinterpret_cast<float*>(operand.data), operand.rows, operand.columns}; }
 
 class ReferenceBackend final : public HostBackend {
  public:
   std::string description() const override { return "reference"; }
+
+  WeightPlan plan(const WeightSource& source) const override {
+    return {sizeof(float) * std::max(source.experts, 1) * source.rows() * source.inputs(), "plain loops"};
+  }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
     auto weight = std::make_unique<PlainWeight>();
@@ -31,6 +27,7 @@ class ReferenceBackend final : public HostBackend {
     }
     weight->inputs = source.inputs();
     weight->outputs = source.outputs();
+    weight->activation = source.activation;
     return weight;
   }
 
@@ -39,16 +36,27 @@ class ReferenceBackend final : public HostBackend {
   size_t delta_state_bytes(const DeltaShape& shape) const override { return reference::delta_state_bytes(shape); }
   size_t workspace_bytes(const AttentionShape& /*shape*/, const StepLimits& /*limits*/) const override { return 0; }
   size_t workspace_bytes(const DeltaShape& /*shape*/, const StepLimits& /*limits*/) const override { return 0; }
+  size_t workspace_bytes(const MixtureShape& /*shape*/, const StepLimits& /*limits*/) const override { return 0; }
 
-  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, Matrix out) override {
+  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, float scale, Matrix out) override {
+    const float* values = static_cast<const PlainWeight&>(table).values.data();
     for (int row = 0; row < step.rows; ++row) {
-      std::copy_n(weight_row(table, step.token_id(row, last_sampled)), out.columns, out.row(row));
+      const float* first = values + int64_t{step.token_id(row, last_sampled)} * out.columns;
+      std::transform(first, first + out.columns, out.row(row), [&](float value) { return value * scale; });
     }
   }
 
   void rms_norm(Matrix x, const int32_t* rows, const Norm& norm, Operand out) override {
     for (int row = 0; row < out.rows; ++row) {
       narrow(normed(widen(x.row(rows != nullptr ? rows[row] : row), x.columns), norm), as_matrix(out).row(row));
+    }
+  }
+
+  void add_normed(Matrix x, const Norm& norm, Matrix residual) override {
+    for (int row = 0; row < x.rows; ++row) {
+      Values sums = normed(widen(x.row(row), x.columns), norm);
+      for (int i = 0; i < x.columns; ++i) sums[i] += residual.row(row)[i];
+      narrow(sums, residual.row(row));
     }
   }
 
@@ -59,24 +67,21 @@ class ReferenceBackend final : public HostBackend {
 
   void linear_add(Operand x, const Weight& weight, const float* bias, Matrix residual) override {
     for (int row = 0; row < x.rows; ++row) {
-      const Values input = widen(as_matrix(x).row(row), x.columns);
-      Values sums = widen(residual.row(row), weight.outputs);
-      for (int i = 0; i < weight.outputs; ++i) {
-        sums[i] += dot(input, weight_row(weight, i)) + (bias != nullptr ? bias[i] : 0);
-      }
+      Values sums = product(widen(as_matrix(x).row(row), x.columns), weight);
+      for (int i = 0; i < weight.outputs; ++i)
+        sums[i] += double{residual.row(row)[i]} + (bias != nullptr ? bias[i] : 0);
       narrow(sums, residual.row(row));
     }
   }
 
   void linear_gated(Operand x, const Weight& gate_up, Operand out) override {
     for (int row = 0; row < x.rows; ++row) {
-      const Values input = widen(as_matrix(x).row(row), x.columns);
-      Values products(gate_up.outputs);
-      for (int i = 0; i < gate_up.outputs; ++i) {
-        products[i] = silu(dot(input, weight_row(gate_up, i))) * dot(input, weight_row(gate_up, gate_up.outputs + i));
-      }
-      narrow(products, as_matrix(out).row(row));
+      narrow(gated_product(widen(as_matrix(x).row(row), x.columns), gate_up), as_matrix(out).row(row));
     }
+  }
+
+  void mix_experts(const Mixture& layer, Matrix router_logits, Matrix residual) override {
+    reference::mix_experts(layer, router_logits, residual);
   }
 
   void rope_rotations(const Step& step, const Rope& rope, Matrix out) override {

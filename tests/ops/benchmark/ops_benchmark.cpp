@@ -51,7 +51,7 @@ Floats noise(size_t count, float deviation = 1) {
 }
 
 std::unique_ptr<Weight> consumer_of(Rig& rig, int columns) {
-  return rig.ops().pack({.parts = {rig.stored(noise(columns), columns, Bf16{})}});
+  return rig.ops().pack({.parts = {rig.random_matrix(1, columns, Bf16{}, 1, 1)}});
 }
 
 void time_matmuls(Rig& rig) {
@@ -64,7 +64,7 @@ void time_matmuls(Rig& rig) {
        {Layer{"in", 12352, 2560}, {"out", 2560, 4096}, {"gate_up", 9216, 2560}, {"down", 2560, 9216}}) {
     const bool gated = std::string_view(name) == "gate_up";
     WeightSource source{.join = gated ? WeightSource::Join::kGateUp : WeightSource::Join::kStack};
-    source.parts.assign(gated ? 2 : 1, rig.stored(noise(size_t{1} * outputs * inputs, 0.02F), inputs, Bf16{}));
+    source.parts.assign(gated ? 2 : 1, rig.random_matrix(outputs, inputs, Bf16{}, 1, 0.02F));
     std::vector<std::unique_ptr<Weight>> weights(kCopies);
     for (auto& weight : weights) weight = rig.ops().pack(source);
     for (const int rows : {1, 16, 32, 64, 128, 256, 512, 2048}) {
