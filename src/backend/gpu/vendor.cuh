@@ -172,6 +172,26 @@ __device__ inline float2 unpack_pair(uint32_t bits) {
   }
 }
 
+// Byte i of the result is the byte of {low, high} that nibble i of `selector`, from 0 to 7, names.
+__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// Two finite E4M3 numbers as two float16s.
+__device__ inline uint32_t fp8_pair_to_halves(uint16_t pair) {
+  uint32_t halves;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+#else
+  constexpr uint32_t kTwo256s = 0x5C005C00;
+  const uint32_t spread = permute_bytes(pair, 0, 0x1404);
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(halves) : "r"((spread & 0x80008000) | (spread >> 1 & 0x3F803F80)), "r"(kTwo256s));
+#endif
+  return halves;
+}
+
 // Tensor-core tiles. With g = lane / 4 and t = lane % 4, a lane holds:
 //   A (16 x 16): the pairs at (g, 2t), (g + 8, 2t), (g, 2t + 8) and (g + 8, 2t + 8);
 //   B (8 x 16, one row per output column): the pairs at (g, 2t) and (g, 2t + 8);
