@@ -32,6 +32,7 @@ struct EngineInfo {
   std::string family;
   std::string weight_formats;  // "BF16", or "BF16, F32"
   std::string dtype;
+  std::string kv_cache_dtype;  // "auto" or "fp8"
   std::string device;
   bool on_gpu = false;
   int vocab_size = 0;
@@ -40,7 +41,11 @@ struct EngineInfo {
   int64_t cache_tokens = 0;
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;
+  bool prefix_caching = false;
+  int expert_layers = 0;  // 0 unless the model is a mixture of experts
+  int experts_per_token = 0;
   bool has_tokenizer = false;
+  std::string chat_template;         // the Jinja source that renders requests with tools; empty if there is none
   SamplingParams default_sampling;   // the checkpoint's recommendations; start each request from these
   std::vector<std::string> notices;  // for the user, at start-up
   ModelCost cost;
@@ -49,11 +54,15 @@ struct EngineInfo {
 struct EngineStats {
   int running = 0;
   int waiting = 0;
-  double cache_usage = 0;  // 0 to 1
+  double cache_usage = 0;  // 0 to 1; what is only kept for later requests counts as free
   int64_t steps = 0;
   int64_t graph_replays = 0;
   int64_t preemptions = 0;
-  bool healthy = true;  // false once the device has failed
+  int64_t prompt_tokens = 0;  // of the requests that have started, once however many choices they have
+  int64_t cached_tokens = 0;  // those of them that were found in the prefix cache
+  int64_t generated_tokens = 0;
+  int64_t computed_tokens = 0;  // rows of all steps, recomputed ones included
+  bool healthy = true;          // false once the device has failed
 };
 
 using RequestId = int64_t;

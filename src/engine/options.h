@@ -22,9 +22,11 @@ struct EngineOptions {
   std::string served_model_name;
   std::string load_format = "auto";
   std::string hf_overrides;
+  std::string rope_scaling;
   std::string generation_config = "auto";
   bool language_model_only = false;
   std::string dtype = "auto";
+  std::string kv_cache_dtype = "auto";
   std::string device = "auto";
   std::optional<int> threads;
   std::optional<int> max_model_len;
@@ -32,6 +34,7 @@ struct EngineOptions {
   std::optional<int> max_num_batched_tokens;
   std::optional<int64_t> max_total_tokens;
   double gpu_memory_utilization = 0.9;
+  bool enable_prefix_caching = true;
   bool enforce_eager = false;
   std::optional<int64_t> seed;
 

@@ -35,6 +35,9 @@ struct SamplingParams {
 struct Request {
   std::vector<int32_t> prompt;
   SamplingParams sampling;
+  int priority = 0;        // lower goes first, as in vLLM
+  std::string cache_salt;  // only requests with the same salt share cached prefixes
+  bool return_routed_experts = false;
 };
 
 struct Logprob {
@@ -57,6 +60,11 @@ struct Output {
   std::string text;  // valid UTF-8
   std::vector<OutputToken> tokens;
   std::vector<OutputToken> prompt_tokens;  // if asked for, in a choice's first event: all but the prompt's first token
+  int cached_tokens = 0;                   // of the prompt, found in the prefix cache; the same in every event
+  double queued_seconds = 0;               // from submission to the choice's first step; likewise
+  // If asked for, in the last event: [prompt + output - 1][EngineInfo::expert_layers][EngineInfo::experts_per_token],
+  // best first. With max_tokens 0 every prompt token has a row. After kAbort or kError, rows may be missing at the end.
+  std::vector<int16_t> routed_experts;
   std::optional<FinishReason> finish;
   std::optional<std::string> stop_string;  // what caused kStop, unless it was the model's own end of text
   std::optional<int32_t> stop_token;
