@@ -45,7 +45,6 @@ struct EngineInfo {
   int expert_layers = 0;  // 0 unless the model is a mixture of experts
   int experts_per_token = 0;
   bool has_tokenizer = false;
-  std::string chat_template;         // the Jinja source that renders requests with tools; empty if there is none
   SamplingParams default_sampling;   // the checkpoint's recommendations; start each request from these
   std::vector<std::string> notices;  // for the user, at start-up
   ModelCost cost;
