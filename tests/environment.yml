@@ -3,6 +3,7 @@ channels: [conda-forge]
 dependencies:
   - clang-22=22.1.0  # the built-in headers that clang-tidy needs
   - clang-tools=22.1.0
+  - gguf=0.17.1
   - httpx=0.28.1
   - jinja2=3.1.6
   - mypy=1.20.0

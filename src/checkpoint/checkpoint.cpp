@@ -16,20 +16,21 @@ namespace fs = std::filesystem;
 
 class OpenCheckpoint final : public Checkpoint {
  public:
-  OpenCheckpoint(Configs configs, fs::path folder, std::unique_ptr<Weights> weights)
-      : configs_(std::move(configs)), folder_(std::move(folder)), weights_(std::move(weights)) {}
+  OpenCheckpoint(Configs configs, fs::path text_source, std::unique_ptr<Weights> weights)
+      : configs_(std::move(configs)), text_source_(std::move(text_source)), weights_(std::move(weights)) {}
 
   const ModelConfig& config() const override { return configs_.model; }
   const GenerationConfig& generation_config() const override { return configs_.generation; }
-  const fs::path& folder() const override { return folder_; }
+  const fs::path& text_source() const override { return text_source_; }
   StoredTensor tensor(const std::string& name, std::vector<int64_t> shape) override {
     return weights_->tensor(name, std::move(shape));
   }
+  void read(StoredTensor& tensor) override { weights_->read(tensor); }
   void release(const StoredTensor& tensor) override { weights_->release(tensor); }
 
  private:
   Configs configs_;
-  fs::path folder_;
+  fs::path text_source_;
   std::unique_ptr<Weights> weights_;
 };
 
@@ -68,7 +69,7 @@ std::unique_ptr<Checkpoint> Checkpoint::open(const CheckpointSource& source) {
   return std::make_unique<OpenCheckpoint>(std::move(configs), files->folder(), std::move(weights));
 }
 
-fs::path tokenizer_folder(const std::string& model, const std::string& revision) {
+fs::path find_text_source(const std::string& model, const std::string& revision) {
   const auto files = ModelFiles::open(model, revision);
   fetch_tokenizer(*files);
   return files->folder();

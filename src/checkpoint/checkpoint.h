@@ -15,7 +15,7 @@
 namespace isobit {
 
 struct CheckpointSource {
-  std::string model;  // a folder or a hub name; with `dummy`, also the name of a built-in shape
+  std::string model;  // a folder, a GGUF file or a hub name; with `dummy`, also the name of a built-in shape
   std::string revision = "main";
   bool dummy = false;            // random BF16 weights: only the config is read
   std::string config_overrides;  // a JSON object that is merged over config.json; may be empty
@@ -31,18 +31,25 @@ class Checkpoint {
 
   virtual const ModelConfig& config() const = 0;
   virtual const GenerationConfig& generation_config() const = 0;
-  // Holds the tokenizer's files, if the model has any. Empty for a built-in shape.
-  virtual const std::filesystem::path& folder() const = 0;
+  // What Tokenizer::load and ChatTemplate::load read: a folder or a GGUF file. Empty for a built-in shape.
+  virtual const std::filesystem::path& text_source() const = 0;
+  const std::filesystem::path& folder() const { return text_source(); }
 
   // Names are transformers', less the text model's prefix: "embed_tokens.weight", "layers.0.mlp.up_proj.weight",
   // "norm.weight", "lm_head.weight". Reads no data. Fails if the tensor is missing or has another shape.
   virtual StoredTensor tensor(const std::string& name, std::vector<int64_t> shape) = 0;
+  // Call just before using a tensor's bytes, of which only the size is right until then. It rearranges what the file
+  // holds in another order than transformers does, and points `tensor` at the result, which lasts until release().
+  virtual void read(StoredTensor& tensor) = 0;
   // Says that a tensor has been copied, so that its pages need not stay resident.
   virtual void release(const StoredTensor& tensor) = 0;
 };
 
-// The folder with the tokenizer and template of `model`, a folder or a hub name. Downloads no weights.
-std::filesystem::path tokenizer_folder(const std::string& model, const std::string& revision);
+// As Checkpoint::text_source, for a model whose weights are not wanted.
+std::filesystem::path find_text_source(const std::string& model, const std::string& revision);
+inline std::filesystem::path tokenizer_folder(const std::string& model, const std::string& revision) {
+  return find_text_source(model, revision);
+}
 
 // Real models whose shapes are built in, by hub name, for benchmarks that download nothing.
 std::vector<std::string_view> built_in_shapes();

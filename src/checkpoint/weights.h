@@ -14,6 +14,7 @@ class Weights {
  public:
   virtual ~Weights() = default;
   virtual StoredTensor tensor(const std::string& name, std::vector<int64_t> shape) = 0;
+  virtual void read(StoredTensor& /*tensor*/) {}
   virtual void release(const StoredTensor& tensor) = 0;
 };
 
