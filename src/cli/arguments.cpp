@@ -29,6 +29,7 @@ void respell(std::string& argument) {
   const std::string name(argument.begin(), name_end);
   if (name.starts_with("--")) std::replace(argument.begin(), name_end, '_', '-');
   if (name == "-tp" || name == "-pp" || name == "-dp") argument.insert(0, "-");
+  if (argument == "--disable-radix-cache") argument = "--no-enable-prefix-caching";
 }
 
 void add_engine_options(CLI::App& app, EngineOptions& options) {

@@ -16,6 +16,7 @@ constexpr size_t kMaxLogprobsOnIoThread = 256;
 void merge(Output& into, Output&& news) {
   into.text += news.text;
   std::ranges::move(news.tokens, std::back_inserter(into.tokens));
+  into.routed_experts = std::move(news.routed_experts);
   into.finish = news.finish;
   into.stop_string = std::move(news.stop_string);
   into.stop_token = news.stop_token;

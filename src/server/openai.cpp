@@ -49,6 +49,17 @@ std::string_view finish_name(FinishReason reason) {
   return reason == FinishReason::kLength ? "length" : "abort";
 }
 
+Json nest_experts(std::span<const int16_t> experts, const EngineInfo& info) {
+  Json rows = Json::array();
+  for (auto next = experts.begin(); next != experts.end();) {
+    Json& row = rows.emplace_back(Json::array());
+    for (int layer = 0; layer < info.expert_layers; ++layer, next += info.experts_per_token) {
+      row.push_back(Json::array_t(next, next + info.experts_per_token));
+    }
+  }
+  return rows;
+}
+
 }  // namespace
 
 std::string error_body(int status, std::string_view message) {
@@ -74,6 +85,9 @@ void check_servable(const Engine& engine, const RequestFields& body) {
 
 Settings::Settings(const Engine& engine, const RequestFields& body, size_t prompts)
     : sampling(read_sampling(body, engine.info().default_sampling)),
+      priority(body.get<int>("priority").value_or(0)),
+      cache_salt(body.get<std::string>("cache_salt").value_or("")),
+      return_routed_experts(body.get<bool>("return_routed_experts").value_or(false)),
       prompt_logprobs(body.get<int>("prompt_logprobs")),
       streamed(body.get<bool>("stream").value_or(false)),
       usage_at_end(body.object("stream_options").get<bool>("include_usage").value_or(false)),
@@ -93,6 +107,10 @@ Settings::Settings(const Engine& engine, const RequestFields& body, size_t promp
   for (const std::string& stop : sampling.stop) entries += stop.size();
   require(prompts * entries <= kMaxSettingEntries,
           "logit_bias, stop and stop_token_ids are too long to repeat for {} prompts; split the request", prompts);
+}
+
+Request Settings::request_for(std::vector<int32_t> prompt) const {
+  return {std::move(prompt), sampling, priority, cache_salt, return_routed_experts};
 }
 
 Envelope::Envelope(const Engine& engine, Settings settings, Names names, std::span<const Request> requests)
@@ -117,7 +135,8 @@ std::string Envelope::whole(std::span<const Output> choices) {
 
 std::string Envelope::events(const Output& news) {
   if (started_[news.choice] || !opens_with_empty_chunk()) return chunk(news);
-  const std::string opening = chunk({.choice = news.choice, .prompt_tokens = news.prompt_tokens});
+  const std::string opening =
+      chunk({.choice = news.choice, .prompt_tokens = news.prompt_tokens, .cached_tokens = news.cached_tokens});
   return opening + chunk(news);
 }
 
@@ -185,6 +204,7 @@ void Envelope::add_choice(const Output& output, Json& body) {
   Json choice = object_with_room(8);
   choice["index"] = output.choice;
   describe(output, !started_[output.choice], choice, body);
+  if (!started_[output.choice] && output.choice % settings_.sampling.n == 0) cached_tokens_ += output.cached_tokens;
   started_[output.choice] = true;
   if (settings_.return_token_ids) {
     Json& ids = choice["token_ids"] = Json::array();
@@ -195,6 +215,7 @@ void Envelope::add_choice(const Output& output, Json& body) {
     Json& cause = choice["stop_reason"];
     if (output.stop_token) cause = *output.stop_token;
     if (output.stop_string) cause = *output.stop_string;
+    if (settings_.return_routed_experts) choice["routed_experts"] = nest_experts(output.routed_experts, engine_.info());
   }
   body["choices"].push_back(std::move(choice));
 }
@@ -202,7 +223,8 @@ void Envelope::add_choice(const Output& output, Json& body) {
 Json Envelope::usage() const {
   return {{"prompt_tokens", prompt_tokens_},
           {"completion_tokens", completion_tokens_},
-          {"total_tokens", prompt_tokens_ + completion_tokens_}};
+          {"total_tokens", prompt_tokens_ + completion_tokens_},
+          {"prompt_tokens_details", {{"cached_tokens", cached_tokens_}}}};
 }
 
 double logprob_number(float logprob) {

@@ -33,7 +33,12 @@ void check_servable(const Engine& engine, const RequestFields& body);
 struct Settings {
   Settings(const Engine& engine, const RequestFields& body, size_t prompts);
 
+  Request request_for(std::vector<int32_t> prompt) const;
+
   SamplingParams sampling;
+  int priority;
+  std::string cache_salt;
+  bool return_routed_experts;
   std::optional<int> prompt_logprobs;
   bool streamed;
   bool usage_at_end;
@@ -86,6 +91,7 @@ class Envelope : public Reply {
   std::vector<std::vector<int32_t>> prompts_;
   std::vector<bool> started_;  // for each choice
   int64_t prompt_tokens_ = 0;
+  int64_t cached_tokens_ = 0;
   int64_t completion_tokens_ = 0;
 };
 

@@ -116,7 +116,7 @@ void chat(Engine& engine, const Json& defaults, const RequestFields& body, const
   require(has_logprobs || sampling.logprobs == 0, "top_logprobs needs logprobs to be true");
 
   std::vector<Request> requests;
-  requests.push_back({encode_messages(engine, defaults, body), sampling});
+  requests.push_back(settings.request_for(encode_messages(engine, defaults, body)));
   auto reply = std::make_unique<ChatReply>(engine, settings, requests, has_logprobs);
   generate(engine, std::move(requests), std::move(reply), settings.streamed, exchange);
 }

@@ -107,10 +107,10 @@ void complete(Engine& engine, const RequestFields& body, const std::shared_ptr<E
   for (const Json& prompt : prompts) {
     if (prompt.is_string()) {
       const auto& text = prompt.get_ref<const std::string&>();
-      requests.push_back({engine.encode(text, add_special_tokens), sampling});
+      requests.push_back(settings.request_for(engine.encode(text, add_special_tokens)));
       if (echo) echoes.push_back(text);
     } else {
-      requests.push_back({read_as<std::vector<int32_t>>(prompt, "prompt"), sampling});
+      requests.push_back(settings.request_for(read_as<std::vector<int32_t>>(prompt, "prompt")));
       if (echo) echoes.push_back(sampling.detokenize ? engine.decode(requests.back().prompt) : "");
     }
   }

@@ -35,6 +35,10 @@ Json describe_server(const Engine& engine) {
                  {"steps", stats.steps},
                  {"graph_replays", stats.graph_replays},
                  {"preemptions", stats.preemptions},
+                 {"prompt_tokens", stats.prompt_tokens},
+                 {"cached_tokens", stats.cached_tokens},
+                 {"generated_tokens", stats.generated_tokens},
+                 {"computed_tokens", stats.computed_tokens},
                  {"healthy", stats.healthy}});
   return result;
 }
@@ -67,6 +71,7 @@ Json describe_engine(const EngineInfo& info) {
           {"family", info.family},
           {"weight_formats", info.weight_formats},
           {"dtype", info.dtype},
+          {"kv_cache_dtype", info.kv_cache_dtype},
           {"device", info.device},
           {"vocab_size", info.vocab_size},
           {"max_model_len", info.max_model_len},
@@ -74,6 +79,7 @@ Json describe_engine(const EngineInfo& info) {
           {"cache_tokens", info.cache_tokens},
           {"weight_bytes", info.weight_bytes},
           {"cache_bytes", info.cache_bytes},
+          {"prefix_caching", info.prefix_caching},
           {"has_tokenizer", info.has_tokenizer},
           {"default_sampling",
            {{"temperature", sampling.temperature},

@@ -35,7 +35,7 @@ def test_help_lists_commands_and_options():
         ("serve", "no model"),
         ("serve MODEL –tp 1", "en dash"),
         ("serve MODEL -tp 2", "--tensor-parallel-size 2 is not implemented"),
-        ("serve MODEL --kv_cache_dtype=fp8", "--kv-cache-dtype fp8 is not implemented"),
+        ("serve MODEL --kv_cache_dtype=int3", "--kv-cache-dtype"),
         ("serve MODEL --enable-lora", "--enable-lora is not implemented"),
         ("serve MODEL --max-modle-len 5", "--max-modle-len"),
         ("serve MODEL --port 70000", "--port"),
