@@ -54,7 +54,6 @@ constexpr auto kUnimplementedFlags = std::to_array<UnimplementedFlag>({
     {"--tensor-parallel-size,--tp-size,--tp", "1"},
     {"--pipeline-parallel-size,--pp-size,--pp", "1"},
     {"--data-parallel-size,--dp-size,--dp", "1"},
-    {"--logprobs-mode", "raw_logprobs"},
     {"--tokenizer-mode", "auto"},
     {"--cpu-offload-gb", "0"},
     {"--quantization,-q", ""},

@@ -71,9 +71,9 @@ struct Engine::Parts {
 
   void load_text(const EngineOptions& options, const Checkpoint& checkpoint) {
     const std::filesystem::path folder =
-        options.tokenizer.empty() ? checkpoint.folder() : tokenizer_folder(options.tokenizer, "main");
+        options.tokenizer.empty() ? checkpoint.text_source() : find_text_source(options.tokenizer, "main");
     if (!folder.empty()) tokenizer = Tokenizer::load(folder);
-    require(tokenizer || options.tokenizer.empty(), "--tokenizer {} has no tokenizer.json", options.tokenizer);
+    require(tokenizer || options.tokenizer.empty(), "--tokenizer {} has no tokenizer", options.tokenizer);
     stop_tokens = checkpoint.generation_config().stop_tokens;
     if (!tokenizer) return;
     // Qwen3.5 ends a turn with a token that only its tokenizer names.

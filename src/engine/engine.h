@@ -20,11 +20,16 @@ namespace isobit {
 // What a token costs at the least, for putting a speed beside the hardware's limits.
 struct ModelCost {
   double weight_bytes = 0;         // read once in a step
+  double expert_bytes = 0;         // of all routed experts, of which a step reads those that its tokens choose
   double kv_bytes_per_token = 0;   // read for each token of context
   double state_bytes = 0;          // read and written for each sequence in a step
   double flops_per_token = 0;      // in the layers' matmuls
   double flops_per_key = 0;        // in attention, for each pair of a token and a key that it sees
   double flops_per_logit_row = 0;  // in the output head
+  // Windowed layers are left out of the figures for a token of context and for a key, and have their own.
+  int window = 0;
+  double window_kv_bytes_per_token = 0;
+  double window_flops_per_key = 0;
 };
 
 struct EngineInfo {
@@ -43,6 +48,7 @@ struct EngineInfo {
   size_t cache_bytes = 0;
   bool prefix_caching = false;
   int expert_layers = 0;  // 0 unless the model is a mixture of experts
+  int experts = 0;
   int experts_per_token = 0;
   bool has_tokenizer = false;
   SamplingParams default_sampling;   // the checkpoint's recommendations; start each request from these
@@ -94,6 +100,7 @@ class Engine {
   // Generation.
 
   // Checks all the requests, then queues them together; `callbacks` has one for each. Returns their ids.
+  // A constraint that has not been seen before is compiled here, which holds up only the caller.
   std::vector<RequestId> submit(std::vector<Request> requests, std::vector<OutputCallback> callbacks);
   RequestId submit(Request request, OutputCallback callback);
   // Ends the request's unfinished choices with kAbort. Does nothing if it has ended.

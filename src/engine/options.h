@@ -24,6 +24,7 @@ struct EngineOptions {
   std::string hf_overrides;
   std::string rope_scaling;
   std::string generation_config = "auto";
+  std::string logprobs_mode = "raw_logprobs";
   bool language_model_only = false;
   std::string dtype = "auto";
   std::string kv_cache_dtype = "auto";
@@ -41,17 +42,20 @@ struct EngineOptions {
   // Calls visit(member, OptionInfo) for each option. The engine checks the values.
   template <typename Visitor>
   void for_each(const Visitor& visit) {
-    visit(model, {{"model", "model-path"}, "A folder or a Hugging Face name"});
+    visit(model, {{"model", "model-path"}, "A folder, a GGUF file or a Hugging Face name"});
     visit(revision, {{"revision"}, "A branch, tag or commit on the hub"});
     visit(tokenizer, {{"tokenizer", "tokenizer-path"}, "Take the tokenizer from this folder or hub name"});
     visit(chat_template, {{"chat-template"}, "A Jinja file that replaces the model's chat template"});
     visit(served_model_name, {{"served-model-name"}, "The model's name in the API"});
-    visit(load_format, {{"load-format"}, "auto, safetensors, or dummy for random weights"});
+    visit(load_format, {{"load-format"}, "auto, safetensors, gguf, or dummy for random weights"});
     visit(hf_overrides, {{"hf-overrides", "json-model-override-args"}, "A JSON object merged over config.json"});
+    visit(rope_scaling, {{"rope-scaling"}, "A JSON object that replaces the config's rope_scaling"});
     visit(generation_config,
           {{"generation-config"}, "auto takes sampling defaults from the checkpoint; vllm ignores them"});
+    visit(logprobs_mode, {{"logprobs-mode"}, "raw_logprobs, or processed_logprobs: after temperature and truncation"});
     visit(language_model_only, {{"language-model-only"}, "Skip the vision tower"});
     visit(dtype, {{"dtype"}, "auto, float32, bfloat16 or float16"});
+    visit(kv_cache_dtype, {{"kv-cache-dtype"}, "auto, or fp8 to halve the KV cache"});
     visit(device, {{"device"}, "auto, cpu or cuda"});
     visit(threads, {{"threads"}, "CPU threads (default: one per core)"});
     visit(max_model_len, {{"max-model-len", "context-length"}, "Tokens in a request (default: as many as fit)"});
@@ -61,6 +65,7 @@ struct EngineOptions {
     visit(max_total_tokens, {{"max-total-tokens"}, "Cap on the tokens in the KV cache"});
     visit(gpu_memory_utilization,
           {{"gpu-memory-utilization", "mem-fraction-static"}, "Share of the device's memory to use"});
+    visit(enable_prefix_caching, {{"enable-prefix-caching"}, "Reuse what earlier prompts computed (default: on)"});
     visit(enforce_eager, {{"enforce-eager", "disable-cuda-graph"}, "Launch kernels one by one, without graphs"});
     visit(seed, {{"seed", "random-seed"}, "Seeds the requests that bring no seed"});
   }

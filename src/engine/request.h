@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "base/constraint.h"
+
 namespace isobit {
 
 struct SamplingParams {
@@ -30,6 +32,7 @@ struct SamplingParams {
   bool detokenize = true;
   int logprobs = 0;                    // likeliest alternatives to report for each generated token
   std::optional<int> prompt_logprobs;  // if set, prompt tokens are scored, with this many alternatives
+  std::optional<Constraint> constraint;
 };
 
 struct Request {
@@ -42,7 +45,7 @@ struct Request {
 
 struct Logprob {
   int32_t id;
-  float logprob;  // of the model's own distribution, before penalties and temperature
+  float logprob;  // of the model's own distribution, unless logprobs_mode says otherwise
 };
 
 struct OutputToken {
