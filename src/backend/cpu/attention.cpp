@@ -35,17 +35,53 @@ struct Queries {
   HWY_ALIGN float values[kBlockQueries][kHeadStride];
 };
 
-// Turns the first `visible` scores into weights, and zeroes the rest of `count`.
-Softmax weigh(float* scores, int visible, int count, float score_scale) {
-  const float best = highest(scores, visible);
+// Keys, counted from the start of a split.
+struct Keys {
+  int first;
+  int end;
+};
+
+// Turns the visible scores into weights, and zeroes the rest of `all`. A key's lane depends only on its position.
+Softmax weigh(float* scores, Keys visible, Keys all, float score_scale) {
+  const int first = all.first / kLanes * kLanes;
+  std::fill(scores + first, scores + visible.first, -kInfinity);
+  const float best = highest(scores + first, visible.end - first);
   Floats total = splat(0);
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats below = hn::Sub(load(scores + i, visible - i, -kInfinity), splat(best));
+  for (int i = first; i < all.end; i += kLanes) {
+    const Floats below = hn::Sub(load(scores + i, visible.end - i, -kInfinity), splat(best));
     const Floats weights = exp_of_negative(hn::Mul(below, splat(score_scale)));
     total = hn::Add(total, weights);
     store(weights, scores + i);
   }
   return {.highest = best, .total = hn::ReduceSum(kFloats, total)};
+}
+
+// Scales a head for FP8, and returns the exponent field of the factor that undoes it.
+uint8_t fit_to_fp8(float* head, int dim) {
+  constexpr int kMantissaBits = 23;
+  uint32_t largest = 8 << kMantissaBits;  // which keeps the factor finite
+  for (int i = 0; i < dim; ++i) largest = std::max(largest, std::bit_cast<uint32_t>(std::abs(head[i])));
+  const uint32_t exponent = largest >> kMantissaBits;
+  scale(head, dim, std::bit_cast<float>((2 * 127 + 7 - exponent) << kMantissaBits));
+  static_assert(kFp8Shortfall == 1 << 8);
+  return std::min(exponent - 7 + 8, 255U);
+}
+
+// For magnitudes up to 256.
+Fp8 nearest_fp8(float value) {
+  const float binade = std::bit_cast<float>(std::bit_cast<uint32_t>(value) & 0x7F800000);
+  const float rounder = std::max(binade, 0x1p-6F) * 0x1p20F;  // whose last bit is worth one step of FP8
+  const F16 magnitude = F16::nearest((std::abs(value) + rounder - rounder) / kFp8Shortfall);
+  return {static_cast<uint8_t>((std::signbit(value) ? 0x80 : 0) | magnitude.bits >> 7)};
+}
+
+// Multiplies a page's worth of scores or weights by the scales of their keys or values.
+void apply_scales(const std::byte* exponents, float* scores) {
+  const hn::Rebind<uint8_t, decltype(kInts)> bytes;
+  for (int i = 0; i < kPageTokens; i += kLanes) {
+    const Ints fields = hn::PromoteTo(kInts, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(exponents) + i));
+    store(hn::Mul(load(scores + i), hn::BitCast(kFloats, hn::ShiftLeft<23>(fields))), scores + i);
+  }
 }
 
 class Attender {
@@ -55,7 +91,6 @@ class Attender {
         layer_(layer),
         shape_(layer.shape),
         page_(shape_, kPanelWidth, float32_cache),
-        layout_(float32_cache ? Layout(Plain<F32>{}) : Bf16Halves{}),
         projected_(projected),
         out_(out),
         dim_(shape_.head_dim),
@@ -67,10 +102,17 @@ class Attender {
     const float* value = projected_.row(row) + shape_.value_column() + kv_head * dim_;
     const int position = step_.tokens[row].position;
     std::byte* head = cached_head(row, kv_head, position);
-    if (std::holds_alternative<Bf16Halves>(layout_)) {
-      write_entry<Bf16Halves>(key, value, position % kPageTokens, head);
+    const int token = position % kPageTokens;
+    if (shape_.fp8_cache) {
+      HWY_ALIGN float scaled_value[kMaxHeadDim];
+      std::copy_n(value, dim_, scaled_value);
+      head[page_.scales_offset + token] = std::byte{fit_to_fp8(key, dim_)};
+      head[page_.scales_offset + kPageTokens + token] = std::byte{fit_to_fp8(scaled_value, dim_)};
+      write_entry<Plain<Fp8>>(key, scaled_value, token, head);
+    } else if (std::holds_alternative<Bf16Halves>(page_.layout)) {
+      write_entry<Bf16Halves>(key, value, token, head);
     } else {
-      write_entry<Plain<F32>>(key, value, position % kPageTokens, head);
+      write_entry<Plain<F32>>(key, value, token, head);
     }
   }
 
@@ -87,7 +129,7 @@ class Attender {
 
   // Leaves one split of one row in the workspace, which has room for `splits` of them per query.
   void attend_apart(int row, int kv_head, int split, int splits) const {
-    if (split * kSplitTokens > step_.tokens[row].position) return;
+    if (split < first_split(row * group_) || split > last_split(row * group_)) return;
     for (int member = 0; member < group_; member += kBlockQueries) {
       const Block block{kv_head, row * group_ + member, std::min(kBlockQueries, group_ - member)};
       Queries queries;
@@ -103,9 +145,9 @@ class Attender {
   }
 
   void join_splits(int kv_head, int query, int splits) const {
-    Softmax* merged = saved_partial(kv_head, query, 0, splits);
+    Softmax* merged = saved_partial(kv_head, query, first_split(query), splits);
     auto* values = reinterpret_cast<float*>(merged + 1);
-    for (int split = 1; split * kSplitTokens <= position(query); ++split) {
+    for (int split = first_split(query) + 1; split <= last_split(query); ++split) {
       const Softmax* next = saved_partial(kv_head, query, split, splits);
       merge(*merged, values, *next, reinterpret_cast<const float*>(next + 1));
     }
@@ -114,6 +156,9 @@ class Attender {
 
  private:
   int position(int query) const { return step_.tokens[query / group_].position; }
+  int first_key(int query) const { return shape_.window > 0 ? std::max(0, position(query) + 1 - shape_.window) : 0; }
+  int first_split(int query) const { return first_key(query) / kSplitTokens; }
+  int last_split(int query) const { return position(query) / kSplitTokens; }
   int head(int kv_head, int query) const { return kv_head * group_ + query % group_; }
 
   std::byte* cached_head(int row, int kv_head, int position) const {
@@ -155,10 +200,10 @@ class Attender {
   void write_entry(const float* key, const float* value, int token, std::byte* head) const {
     using Stored = L::Block;
     const auto narrow = [](float x) {
-      if constexpr (std::is_same_v<Stored, Bf16>) {
-        return Bf16::nearest(x);
+      if constexpr (std::is_same_v<Stored, Fp8>) {
+        return nearest_fp8(x);
       } else {
-        return F32{x};
+        return Stored::nearest(x);
       }
     };
     auto* keys = reinterpret_cast<Stored*>(head + token / kPanelWidth * page_.key_panel_bytes);
@@ -175,57 +220,69 @@ class Attender {
     Partials merged;
     Partials next;
     prepare_queries(block, queries);
-    attend_split(block, queries, 0, merged);
-    for (int split = 1; split * kSplitTokens <= position(block.first + block.count - 1); ++split) {
+    attend_split(block, queries, first_split(block.first), merged);
+    for (int split = first_split(block.first) + 1; split <= last_split(block.first + block.count - 1); ++split) {
       attend_split(block, queries, split, next);
       for (int i = 0; i < block.count; ++i) {
-        if (split * kSplitTokens > position(block.first + i)) continue;
-        merge(merged.softmax[i], merged.values[i], next.softmax[i], next.values[i]);
+        if (split == first_split(block.first + i)) {
+          merged.softmax[i] = next.softmax[i];
+          std::copy_n(next.values[i], dim_, merged.values[i]);
+        } else if (split <= last_split(block.first + i)) {
+          merge(merged.softmax[i], merged.values[i], next.softmax[i], next.values[i]);
+        }
       }
     }
     for (int i = 0; i < block.count; ++i) finish(block.kv_head, block.first + i, merged.softmax[i], merged.values[i]);
   }
 
-  // Keys that only the block's later queries see have weight zero for the earlier ones, which changes no bit.
+  // Keys that only some of the block's queries see have weight zero for the others, which changes no bit.
   void attend_split(const Block& block, const Queries& queries, int split, Partials& out) const {
     HWY_ALIGN float scores[kBlockQueries][kScoreStride];
     const int start = split * kSplitTokens;
     const int last = position(block.first + block.count - 1);
-    const int keys = std::min(kSplitTokens, last + 1 - start);
+    const Keys keys{std::max(0, first_key(block.first) - start), std::min(kSplitTokens, last + 1 - start)};
+    const int first_page = keys.first / kPageTokens * kPageTokens;
     const auto page = [&](int key) {
       return cached_head(block.first / group_, block.kv_head, std::min(start + key, last));
     };
+    const auto scale_scores = [&](int key, size_t offset) {
+      for (int i = 0; shape_.fp8_cache && i < block.count; ++i) apply_scales(page(key) + offset, &scores[i][key]);
+    };
 
-    for (int key = 0; key < keys; key += kPageTokens) {
-      const bool more = key + kPageTokens < keys;
-      multiply(layout_, {.x = reinterpret_cast<const std::byte*>(queries.values),
-                         .x_row_bytes = sizeof(queries.values[0]),
-                         .rows = block.count,
-                         .inputs = dim_,
-                         .panels = page(key),
-                         .panel_bytes = page_.key_panel_bytes,
-                         .panel_count = ceil_div(std::min(kPageTokens, keys - key), kPanelWidth),
-                         .upcoming = more ? page(key + kPageTokens) : page(0) + page_.values_offset,
-                         .out = &scores[0][key],
-                         .out_stride = kScoreStride});
+    for (int key = first_page; key < keys.end; key += kPageTokens) {
+      const bool more = key + kPageTokens < keys.end;
+      multiply(page_.layout, {.x = reinterpret_cast<const std::byte*>(queries.values),
+                              .x_row_bytes = sizeof(queries.values[0]),
+                              .rows = block.count,
+                              .inputs = dim_,
+                              .panels = page(key),
+                              .panel_bytes = page_.key_panel_bytes,
+                              .panel_count = ceil_div(std::min(kPageTokens, keys.end - key), kPanelWidth),
+                              .upcoming = more ? page(key + kPageTokens) : page(first_page) + page_.values_offset,
+                              .out = &scores[0][key],
+                              .out_stride = kScoreStride});
+      scale_scores(key, page_.scales_offset);
     }
     for (int i = 0; i < block.count; ++i) {
-      const int visible = std::clamp(position(block.first + i) + 1 - start, 0, keys);
+      const Keys visible{std::clamp(first_key(block.first + i) - start, keys.first, keys.end),
+                         std::clamp(position(block.first + i) + 1 - start, keys.first, keys.end)};
       out.softmax[i] = weigh(scores[i], visible, keys, layer_.score_scale);
     }
-    for (int key = 0; key < keys; key += kPageTokens) {
-      const bool more = key + kPageTokens < keys;
-      multiply(layout_, {.x = reinterpret_cast<const std::byte*>(&scores[0][key]),
-                         .x_row_bytes = sizeof(scores[0]),
-                         .rows = block.count,
-                         .inputs = std::min(kPageTokens, keys - key),
-                         .panels = page(key) + page_.values_offset,
-                         .panel_bytes = page_.value_panel_bytes,
-                         .panel_count = ceil_div(dim_, kPanelWidth),
-                         .upcoming = page(key + kPageTokens) + (more ? page_.values_offset : 0),
-                         .out = out.values[0],
-                         .out_stride = kHeadStride,
-                         .accumulate = key > 0});
+    for (int key = first_page; key < keys.end; key += kPageTokens) {
+      const bool more = key + kPageTokens < keys.end;
+      const int first = std::max(key, keys.first);
+      scale_scores(key, page_.scales_offset + kPageTokens);
+      multiply(page_.layout, {.x = reinterpret_cast<const std::byte*>(&scores[0][first]),
+                              .x_row_bytes = sizeof(scores[0]),
+                              .rows = block.count,
+                              .inputs = std::min(key + kPageTokens, keys.end) - first,
+                              .panels = page(key) + page_.values_offset + (first - key) * page_.step_bytes,
+                              .panel_bytes = page_.value_panel_bytes,
+                              .panel_count = ceil_div(dim_, kPanelWidth),
+                              .upcoming = page(key + kPageTokens) + (more ? page_.values_offset : 0),
+                              .out = out.values[0],
+                              .out_stride = kHeadStride,
+                              .accumulate = key > first_page});
     }
   }
 
@@ -255,7 +312,6 @@ class Attender {
   const Attention& layer_;
   const AttentionShape& shape_;
   KvPage page_;
-  Layout layout_;
   Matrix projected_;
   Operand out_;
   int dim_;

@@ -7,6 +7,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/mixer_memory.h"
+#include "backend/cpu/mixture_memory.h"
 #include "base/error.h"
 #include "ops/host_backend.h"
 
@@ -15,12 +16,10 @@ namespace {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 
-const PackedWeight& packed(const Weight& weight) { return static_cast<const PackedWeight&>(weight); }
-
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(const Kernels& kernels, Dtype dtype, int threads)
-      : pool_(threads), kernels_(kernels), float32_(dtype == Dtype::kFloat32) {}
+      : pool_(threads), kernels_(kernels), dtype_(dtype), float32_(dtype == Dtype::kFloat32) {}
 
   std::string description() const override {
     return fmt::format("CPU ({}, {} thread{})", kernels_.instruction_set, pool_.threads(),
@@ -36,18 +35,25 @@ class CpuBackend final : public HostBackend {
     return {std::move(padded), aligned};
   }
 
-  std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    return std::make_unique<PackedWeight>(source, kernels_.panel_width, kernels_.bf16_dot && !float32_, *this, pool_);
+  WeightPlan plan(const WeightSource& source) const override {
+    const PackedWeight weight(source, kernels_.unit, dtype_);
+    return {weight.bytes(), weight.describe_kernels()};
   }
 
-  size_t operand_bytes(int rows, int columns) const override { return rows * row_bytes(columns); }
+  std::unique_ptr<Weight> pack(const WeightSource& source) override {
+    auto weight = std::make_unique<PackedWeight>(source, kernels_.unit, dtype_);
+    weight->fill(source, allocate(weight->bytes()), pool_);
+    return weight;
+  }
+
+  size_t operand_bytes(int rows, int columns) const override { return cpu::operand_bytes(rows, columns); }
 
   size_t kv_page_bytes(const AttentionShape& shape) const override {
-    return KvPage(shape, kernels_.panel_width, float32_).bytes;
+    return KvPage(shape, kernels_.unit.panel_width, float32_).bytes;
   }
 
   size_t delta_state_bytes(const DeltaShape& shape) const override {
-    return sizeof(float) * DeltaSlot(shape, kernels_.panel_width).floats;
+    return sizeof(float) * DeltaSlot(shape, kernels_.unit.panel_width).floats;
   }
 
   size_t workspace_bytes(const AttentionShape& shape, const StepLimits& limits) const override {
@@ -57,14 +63,23 @@ class CpuBackend final : public HostBackend {
 
   size_t workspace_bytes(const DeltaShape& /*shape*/, const StepLimits& /*limits*/) const override { return 0; }
 
-  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, float /*scale*/, Matrix out) override {
+  size_t workspace_bytes(const MixtureShape& shape, const StepLimits& limits) const override {
+    return MixtureMemory(shape, limits.rows, nullptr).bytes;
+  }
+
+  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, float scale, Matrix out) override {
     pool_.run(step.rows, [&](int row, int /*thread*/) {
       packed(table).decode_column(step.token_id(row, last_sampled), out.row(row));
+      for (float& value : std::span(out.row(row), out.columns)) value *= scale;
     });
   }
 
   void rms_norm(Matrix x, const int32_t* rows, const Norm& norm, Operand out) override {
     kernels_.rms_norm(pool_, x, rows, norm, out);
+  }
+
+  void add_normed(Matrix x, const Norm& norm, Matrix residual) override {
+    kernels_.add_normed(pool_, x, norm, residual);
   }
 
   void linear(Operand x, const Weight& weight, const float* bias, Matrix out) override {
@@ -79,13 +94,8 @@ class CpuBackend final : public HostBackend {
     kernels_.linear(pool_, {.x = x, .weight = packed(gate_up), .ending = Linear::Ending::kGate, .gated = out});
   }
 
-  WeightPlan plan(const WeightSource& /*source*/) const override { fail("UNFINISHED"); }
-  size_t workspace_bytes(const MixtureShape& /*shape*/, const StepLimits& /*limits*/) const override {
-    fail("UNFINISHED");
-  }
-  void add_normed(Matrix /*x*/, const Norm& /*norm*/, Matrix /*residual*/) override { fail("UNFINISHED"); }
-  void mix_experts(const Mixture& /*layer*/, Matrix /*router_logits*/, Matrix /*residual*/) override {
-    fail("UNFINISHED");
+  void mix_experts(const Mixture& layer, Matrix router_logits, Matrix residual) override {
+    kernels_.mix_experts(pool_, layer, router_logits, residual);
   }
 
   void rope_rotations(const Step& step, const Rope& rope, Matrix out) override {
@@ -122,6 +132,7 @@ class CpuBackend final : public HostBackend {
  private:
   ThreadPool pool_;
   Kernels kernels_;
+  Dtype dtype_;
   bool float32_;
   Buffer sample_scratch_;
   size_t sample_scratch_bytes_ = 0;

@@ -193,7 +193,7 @@ class Recurrence {
     const Normalizer normed(layer_.output_norm, answer, dim);
     for (int i = 0; i < dim; i += kLanes) {
       const Floats gated = hn::Mul(normed(answer, i, dim - i), silu(load(z + i, dim - i)));
-      store_operand(gated, out, span_.first_row + token, head * dim + i, dim - i);
+      store_operand(gated, out, span_.first_row + token, shape_.output_head(head) * dim + i, dim - i);
     }
   }
 

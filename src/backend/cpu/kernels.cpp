@@ -11,6 +11,9 @@ namespace isobit::cpu {
   namespace NAMESPACE {                           \
   int panel_width();                              \
   bool has_bf16_dot();                            \
+  int byte_dot_bits();                            \
+  AddNormedKernel add_normed;                     \
+  MixtureKernel mix_experts;                      \
   RmsNormKernel rms_norm;                         \
   LinearKernel linear;                            \
   AttentionKernel attention;                      \
@@ -28,16 +31,17 @@ std::string_view target_name(int64_t target) {
   return hwy::TargetName(target);
 }
 
-#define ISOBIT_RETURN_KERNELS(TARGET, NAMESPACE)     \
-  if (target == (TARGET)) {                          \
-    return {.instruction_set = target_name(target),  \
-            .panel_width = NAMESPACE::panel_width(), \
-            .bf16_dot = NAMESPACE::has_bf16_dot(),   \
-            .rms_norm = NAMESPACE::rms_norm,         \
-            .linear = NAMESPACE::linear,             \
-            .attention = NAMESPACE::attention,       \
-            .gated_delta = NAMESPACE::gated_delta,   \
-            .sample = NAMESPACE::sample};            \
+#define ISOBIT_RETURN_KERNELS(TARGET, NAMESPACE)                                                       \
+  if (target == (TARGET)) {                                                                            \
+    return {.instruction_set = target_name(target),                                                    \
+            .unit = {NAMESPACE::panel_width(), NAMESPACE::has_bf16_dot(), NAMESPACE::byte_dot_bits()}, \
+            .rms_norm = NAMESPACE::rms_norm,                                                           \
+            .add_normed = NAMESPACE::add_normed,                                                       \
+            .linear = NAMESPACE::linear,                                                               \
+            .mix_experts = NAMESPACE::mix_experts,                                                     \
+            .attention = NAMESPACE::attention,                                                         \
+            .gated_delta = NAMESPACE::gated_delta,                                                     \
+            .sample = NAMESPACE::sample};                                                              \
   }
 
 Kernels kernels_for(int64_t target) {

@@ -11,6 +11,15 @@
 
 namespace isobit::cpu {
 
+// Consecutive rows that meet one expert.
+struct RowBlock {
+  int first_row;
+  int rows;
+  int expert;
+};
+
+inline const PackedWeight& packed(const Weight& weight) { return static_cast<const PackedWeight&>(weight); }
+
 // out = x W^T + bias, or what the ending makes of it.
 struct Linear {
   enum class Ending : uint8_t { kStore, kAdd, kGate };
@@ -20,10 +29,13 @@ struct Linear {
   Ending ending;
   const float* bias = nullptr;
   Matrix out{};
-  Operand gated{};  // in place of `out`, for kGate
+  Operand gated{};                   // in place of `out`, for kGate
+  std::span<const RowBlock> blocks;  // only for experts
 };
 
 using RmsNormKernel = void(ThreadPool& pool, Matrix x, const int32_t* rows, const Norm& norm, Operand out);
+using AddNormedKernel = void(ThreadPool& pool, Matrix x, const Norm& norm, Matrix residual);
+using MixtureKernel = void(ThreadPool& pool, const Mixture& layer, Matrix router_logits, Matrix residual);
 using LinearKernel = void(ThreadPool& pool, const Linear& op);
 using AttentionKernel = void(ThreadPool& pool, const Step& step, const Attention& layer, bool float32_cache,
                              Matrix projected, Operand out);
@@ -33,10 +45,11 @@ using SampleKernel = void(ThreadPool& pool, Matrix logits, const Sampling& sampl
 
 struct Kernels {
   std::string_view instruction_set;
-  int panel_width;
-  bool bf16_dot;
+  VectorUnit unit;
   RmsNormKernel* rms_norm;
+  AddNormedKernel* add_normed;
   LinearKernel* linear;
+  MixtureKernel* mix_experts;
   AttentionKernel* attention;
   DeltaKernel* gated_delta;
   SampleKernel* sample;

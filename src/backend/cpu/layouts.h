@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <variant>
 
 #include "base/sizes.h"
@@ -38,7 +39,16 @@ struct Bf16Pairs {
   static constexpr int slot(int column, int /*width*/) { return 2 * column; }
 };
 
-using Layout = std::variant<Plain<F32>, Plain<F16>, Bf16Halves, Bf16Pairs>;
+using Layout = std::variant<Plain<F32>, Plain<F16>, Plain<Fp8>, Bf16Halves, Bf16Pairs>;
+
+// A sum restarts from zero this often, which keeps the rounding error of a long one near that of a short one.
+constexpr int kSegmentSteps = ScaleGrid::kColumnStep;
+
+// After its steps, a weight's FP8 panel has a float32 scale for each segment and column.
+template <typename L>
+constexpr bool kHasScales = std::is_same_v<L, Plain<Fp8>>;
+// FP8 is widened as the top of a float16, whose exponent has another bias. Scales make up for this factor.
+constexpr float kFp8Shortfall = 256;
 
 // Where a value is, in blocks from the start of its panel of `width` columns.
 template <typename L>

@@ -1,4 +1,4 @@
-// Linear layers, and the norm that feeds them.
+// Linear layers, and the norms around them.
 #include "backend/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -11,8 +11,6 @@ HWY_BEFORE_NAMESPACE();
 namespace isobit::cpu::HWY_NAMESPACE {
 namespace {
 
-// A task multiplies a block of rows by a strip of panels. The rows stay in cache from one strip to the next.
-constexpr int kBlockRows = 16 * kTileRows;
 constexpr int kTaskSums = kBlockRows * kPanelWidth;
 static_assert(kTileRows * kMaxTilePanels <= kBlockRows, "only blocks of one tile have wider strips");
 
@@ -23,6 +21,7 @@ constexpr int kStreamAheadBytes = 512;
 struct Task {
   int first_row;
   int rows;
+  int expert;
   int first_panel;
   int panel_stride;
   int panels;
@@ -31,8 +30,21 @@ struct Task {
   int sum_index(int row, int panel) const { return (row * panels + panel) * kPanelWidth; }
 };
 
-void multiply_part(Operand x, const PackedWeight::Part& part, const Task& task, float* sums) {
-  const std::byte* panels = part.panel(task.first_panel);
+void multiply_part(const Linear& op, const PackedWeight::Part& part, const Task& task, float* sums) {
+  const Operand x = op.x;
+  const std::byte* panels = op.weight.panel(part, task.expert, task.first_panel);
+  if (part.inputs != Inputs::kOperand) {
+    multiply(part.format, part.inputs,
+             {.x = RoundedRows(x, part.inputs, task.first_row),
+              .rows = task.rows,
+              .inputs = x.columns,
+              .panels = panels,
+              .panel_bytes = task.panel_stride * part.panel_bytes,
+              .panel_count = task.panels,
+              .out = sums,
+              .out_stride = task.panels * kPanelWidth});
+    return;
+  }
   multiply(part.layout, {.x = operand_row(x, task.first_row),
                          .x_row_bytes = row_bytes(x.columns, x.encoding),
                          .rows = task.rows,
@@ -42,12 +54,13 @@ void multiply_part(Operand x, const PackedWeight::Part& part, const Task& task, 
                          .panel_count = task.panels,
                          .upcoming = panels + (task.panels > 1 ? kStreamAheadBytes : part.panel_bytes),
                          .out = sums,
-                         .out_stride = task.panels * kPanelWidth});
+                         .out_stride = task.panels * kPanelWidth,
+                         .scaled = true});
 }
 
 void run_plain(const Linear& op, const PackedWeight::Part& part, const Task& task) {
   HWY_ALIGN float sums[kTaskSums];
-  multiply_part(op.x, part, task, sums);
+  multiply_part(op, part, task, sums);
   for (int panel = 0; panel < task.panels; ++panel) {
     const int first = part.first_column + task.column(panel);
     const int columns = std::min(kPanelWidth, part.columns - task.column(panel));
@@ -66,17 +79,26 @@ void run_plain(const Linear& op, const PackedWeight::Part& part, const Task& tas
 void run_gated(const Linear& op, const Task& task) {
   HWY_ALIGN float gates[kTaskSums];
   HWY_ALIGN float ups[kTaskSums];
-  multiply_part(op.x, op.weight.parts[0], task, gates);
-  multiply_part(op.x, op.weight.parts[1], task, ups);
+  multiply_part(op, op.weight.parts[0], task, gates);
+  multiply_part(op, op.weight.parts[1], task, ups);
   for (int panel = 0; panel < task.panels; ++panel) {
     const int columns = std::min(kPanelWidth, op.weight.outputs - task.column(panel));
     for (int row = 0; row < task.rows; ++row) {
       for (int i = 0; i < columns; i += kLanes) {
         const int index = task.sum_index(row, panel) + i;
-        store_operand(hn::Mul(silu(load(gates + index)), load(ups + index)), op.gated, task.first_row + row,
-                      task.column(panel) + i, columns - i);
+        const Floats gate = load(gates + index);
+        const Floats active = op.weight.activation == Activation::kSilu ? silu(gate) : gelu_tanh(gate);
+        store_operand(hn::Mul(active, load(ups + index)), op.gated, task.first_row + row, task.column(panel) + i,
+                      columns - i);
       }
     }
+  }
+}
+
+void round_inputs(ThreadPool& pool, const Linear& op) {
+  for (const Inputs inputs : {Inputs::kBytes, Inputs::kWords, Inputs::kTwoWords}) {
+    if (std::ranges::count(op.weight.parts, inputs, &PackedWeight::Part::inputs) == 0) continue;
+    pool.run(op.x.rows, [&](int row, int /*thread*/) { round_row(op.x, row, inputs); });
   }
 }
 
@@ -92,21 +114,27 @@ void linear(ThreadPool& pool, const Linear& op) {
   if (op.x.rows == 0) return;
   const bool gated = op.ending == Linear::Ending::kGate;
   const std::span parts(op.weight.parts.data(), gated ? 1 : op.weight.parts.size());
-  const int block_rows = std::min(op.x.rows, round_up(ceil_div(op.x.rows, ceil_div(op.x.rows, kBlockRows)), kTileRows));
+  round_inputs(pool, op);
+  const int height = op.blocks.empty() ? block_rows(op.x.rows) : std::ranges::max(op.blocks, {}, &RowBlock::rows).rows;
+  const int blocks = op.blocks.empty() ? ceil_div(op.x.rows, height) : static_cast<int>(op.blocks.size());
+  const auto block_at = [&](int i) {
+    return op.blocks.empty() ? RowBlock{i * height, std::min(height, op.x.rows - i * height), 0} : op.blocks[i];
+  };
   // Wide strips are faster, unless they leave threads without work.
-  const int widest = tile_panels(block_rows);
+  const int widest = tile_panels(height);
   const int strip_panels = op.weight.outputs >= 2 * pool.threads() * widest * kPanelWidth ? widest : 1;
   const auto strips_of = [&](const PackedWeight::Part& part) { return ceil_div(part.panels, strip_panels); };
   int strips = 0;
   for (const PackedWeight::Part& part : parts) strips += strips_of(part);
 
-  pool.run(ceil_div(op.x.rows, block_rows) * strips, [&](int index, int /*thread*/) {
-    const int first_row = index / strips * block_rows;
+  pool.run(blocks * strips, [&](int index, int /*thread*/) {
+    const RowBlock block = block_at(index / strips);
     const PackedWeight::Part* part = parts.data();
     int strip = index % strips;
     for (; strip >= strips_of(*part); ++part) strip -= strips_of(*part);
-    const Task task{.first_row = first_row,
-                    .rows = std::min(block_rows, op.x.rows - first_row),
+    const Task task{.first_row = block.first_row,
+                    .rows = block.rows,
+                    .expert = block.expert,
                     .first_panel = strip,
                     .panel_stride = strips_of(*part),
                     .panels = ceil_div(part->panels - strip, strips_of(*part))};
@@ -117,6 +145,17 @@ void linear(ThreadPool& pool, const Linear& op) {
 void rms_norm(ThreadPool& pool, Matrix x, const int32_t* rows, const Norm& norm, Operand out) {
   pool.run(out.rows,
            [&](int row, int /*thread*/) { norm_row(x.row(rows != nullptr ? rows[row] : row), norm, out, row); });
+}
+
+void add_normed(ThreadPool& pool, Matrix x, const Norm& norm, Matrix residual) {
+  pool.run(x.rows, [&](int row, int /*thread*/) {
+    const Normalizer normed(norm, x.row(row), x.columns);
+    float* sums = residual.row(row);
+    for (int i = 0; i < x.columns; i += kLanes) {
+      const int left = x.columns - i;
+      store(hn::Add(load(sums + i, left), normed(x.row(row), i, left)), sums + i, left);
+    }
+  });
 }
 
 }  // namespace isobit::cpu::HWY_NAMESPACE

@@ -11,19 +11,26 @@
 namespace isobit::cpu {
 
 // A page holds, for each head, its keys and then its values, both as panels. The columns of a key panel are tokens;
-// those of a value panel are dimensions.
+// those of a value panel are dimensions. An FP8 head ends in the scales of its keys and of its values, each as the
+// exponent field of a float32.
 struct KvPage {
+  Layout layout;
+  size_t step_bytes;
   size_t key_panel_bytes;
   size_t value_panel_bytes;
   size_t values_offset;
+  size_t scales_offset;
   size_t head_bytes;
   size_t bytes;
 
   KvPage(const AttentionShape& shape, int width, bool float32)
-      : key_panel_bytes((float32 ? sizeof(F32) : sizeof(Bf16)) * width * shape.head_dim),
-        value_panel_bytes(key_panel_bytes / shape.head_dim * kPageTokens),
+      : layout(shape.fp8_cache ? Plain<Fp8>{} : (float32 ? Layout(Plain<F32>{}) : Bf16Halves{})),
+        step_bytes(std::visit([]<typename L>(L) { return sizeof(typename L::Block); }, layout) * width),
+        key_panel_bytes(step_bytes * shape.head_dim),
+        value_panel_bytes(step_bytes * kPageTokens),
         values_offset(key_panel_bytes * (kPageTokens / width)),
-        head_bytes(values_offset + value_panel_bytes * ceil_div(shape.head_dim, width)),
+        scales_offset(values_offset + value_panel_bytes * ceil_div(shape.head_dim, width)),
+        head_bytes(scales_offset + (shape.fp8_cache ? 2 * kPageTokens : 0)),
         bytes(head_bytes * shape.kv_heads) {}
 };
 

@@ -1,4 +1,4 @@
-// The one matrix product, behind linear layers and both halves of attention.
+// The matrix products: one in floats, behind dense layers and both halves of attention, and one in integers.
 #if defined(ISOBIT_CPU_MULTIPLY_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef ISOBIT_CPU_MULTIPLY_INL_H
 #undef ISOBIT_CPU_MULTIPLY_INL_H
@@ -6,6 +6,7 @@
 #define ISOBIT_CPU_MULTIPLY_INL_H
 #endif
 
+#include "backend/cpu/quantized_layouts.h"
 #include "backend/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -21,6 +22,14 @@ constexpr int tile_panels(int rows) {
   return 2 * rows <= kTileRows ? 2 : 1;
 }
 
+// A task multiplies a block of rows by a strip of panels. The rows stay in cache from one strip to the next.
+constexpr int kBlockRows = 16 * kTileRows;
+
+// Cuts rows into blocks of nearly equal height.
+constexpr int block_rows(int rows) {
+  return std::min(rows, round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), 2 * kTileRows));
+}
+
 struct Product {
   const std::byte* x;  // rows in the encoding that the layout takes
   size_t x_row_bytes;
@@ -33,10 +42,26 @@ struct Product {
   float* out;                 // receives whole panels
   int out_stride;
   bool accumulate = false;
+  bool scaled = false;  // whether FP8 panels end in scales
 };
 
 // An output's bits depend on its row of x and its column of the panel, and on nothing else in `product`.
 void multiply(Layout layout, const Product& product);
+
+struct QuantizedProduct {
+  RoundedRows x;
+  int rows;  // at most kBlockRows
+  int inputs;
+  const std::byte* panels;
+  size_t panel_bytes;
+  int panel_count;
+  float* out;  // receives whole panels
+  int out_stride;
+};
+
+// Fills in one row of RoundedRows(x, inputs).
+void round_row(Operand x, int row, Inputs inputs);
+void multiply(const Format& format, Inputs inputs, const QuantizedProduct& product);
 
 }  // namespace isobit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

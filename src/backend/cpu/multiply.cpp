@@ -14,9 +14,6 @@ HWY_BEFORE_NAMESPACE();
 namespace isobit::cpu::HWY_NAMESPACE {
 namespace {
 
-// A sum restarts from zero this often, which keeps the rounding error of a long one near that of a short one.
-constexpr int kSegmentSteps = 128;
-
 template <typename L>
 constexpr int kStepBytes = sizeof(typename L::Block) * kPanelWidth * L::kStepInputs;
 
@@ -61,6 +58,17 @@ void multiply_tile(const Product& product, const Tile& tile) {
       step += kStepBytes<L>;
       prefetch += prefetch_stride;
     } while (x != end);
+
+    if (kHasScales<L> && product.scaled) {
+      const std::byte* scales =
+          tile.panels + steps * kStepBytes<L> + sizeof(float) * kPanelWidth * (first / kSegmentSteps);
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * kPanels; ++i) {
+        const Floats scale = load(reinterpret_cast<const float*>(scales + i / 2 * panel_bytes) + i % 2 * kLanes);
+#pragma GCC unroll 32
+        for (int row = 0; row < kRows; ++row) sums[row][i] = hn::Mul(sums[row][i], scale);
+      }
+    }
 
     const bool accumulate = product.accumulate || first > 0;
     const size_t out_stride = product.out_stride;

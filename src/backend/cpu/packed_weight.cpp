@@ -1,86 +1,90 @@
 #include "backend/cpu/packed_weight.h"
 
 #include <algorithm>
-#include <cstring>
 #include <type_traits>
+
+#include "backend/cpu/panels.h"
 
 namespace isobit::cpu {
 namespace {
 
-Layout choose_layout(Format format, Encoding encoding) {
-  if (encoding == kBf16Rows) return Bf16Pairs{};
-  return std::visit(
-      []<typename Block>(Block) -> Layout {
-        if constexpr (std::is_same_v<Block, F32> || std::is_same_v<Block, F16>) return Plain<Block>{};
-        return Bf16Halves{};  // UNFINISHED
-      },
-      format);
+Inputs choose_inputs(Dtype dtype) {
+  if (dtype == Dtype::kFloat32) return Inputs::kTwoWords;
+  return Inputs::kWords;
 }
 
-// Inlined into its task, the loop spills registers.
-template <typename L>
-[[gnu::noinline]] void pack_panel(const std::byte* rows, int columns, int inputs, int width, typename L::Block* panel) {
-  using Block = L::Block;
-  constexpr int kInputsInCache = 64;
-  if (columns < width || inputs % L::kStepInputs != 0) {
-    std::fill_n(panel, width * round_up(inputs, L::kStepInputs), Block{});
-  }
-  for (int first = 0; first < inputs; first += kInputsInCache) {
-    const int end = std::min(inputs, first + kInputsInCache);
-    for (int column = 0; column < columns; ++column) {
-      const std::byte* row = rows + sizeof(Block) * column * inputs;
-      for (int input = first; input < end; ++input) {
-        std::memcpy(panel + panel_index<L>(column, input, width), row + sizeof(Block) * input, sizeof(Block));
-      }
-    }
-  }
+std::string_view describe(const PackedWeight::Part& part) {
+  if (part.inputs == Inputs::kBytes) return "int8 dot products";
+  if (part.inputs == Inputs::kWords) return "int16 dot products";
+  if (part.inputs == Inputs::kTwoWords) return "int16 dot products, two terms";
+  return std::holds_alternative<Bf16Pairs>(part.layout) ? "bfloat16 dot products" : "float32 multiply-adds";
 }
 
 }  // namespace
 
-PackedWeight::PackedWeight(const WeightSource& source, int width, bool bf16_dot, Backend& memory, ThreadPool& pool)
-    : panel_width(width) {
+PackedWeight::PackedWeight(const WeightSource& source, const VectorUnit& unit, Dtype dtype)
+    : panel_width(unit.panel_width), experts(std::max(source.experts, 1)), activation(source.activation) {
+  if (source.exact) dtype = Dtype::kFloat32;
   const auto is_bf16 = [](const StoredTensor& part) { return std::holds_alternative<Bf16>(part.format); };
-  const Encoding encoding = bf16_dot && std::ranges::all_of(source.parts, is_bf16) ? kBf16Rows : kFloatRows;
+  const bool pairs = unit.bf16_dot && dtype != Dtype::kFloat32 && std::ranges::all_of(source.parts_of(0), is_bf16);
   inputs = source.inputs();
   outputs = source.outputs();
-  input_encoding = encoding;
+  input_encoding = pairs ? kBf16Rows : kFloatRows;
 
   int first_column = 0;
-  for (const StoredTensor& stored : source.parts) {
+  for (const StoredTensor& stored : source.parts_of(0)) {
     const auto columns = static_cast<int>(stored.shape[0]);
-    Part part{.layout = choose_layout(stored.format, encoding),
+    Part part{.format = stored.format,
               .first_column = first_column,
               .columns = columns,
-              .panels = ceil_div(columns, width)};
+              .panels = ceil_div(columns, panel_width),
+              .offset = expert_bytes};
     std::visit(
-        [&]<typename L>(L) {
-          using Block = L::Block;
-          part.panel_bytes = sizeof(Block) * width * round_up(inputs, L::kStepInputs);
-          part.data = memory.allocate(part.panels * part.panel_bytes);
-          pool.run(part.panels, [&](int panel, int /*thread*/) {
-            pack_panel<L>(stored.bytes.data() + sizeof(Block) * inputs * width * panel,
-                          std::min(width, columns - panel * width), inputs, width,
-                          reinterpret_cast<Block*>(part.panel(panel)));
-          });
+        [&]<typename Block>(const Block&) {
+          if constexpr (Quantized<Block>) {
+            part.inputs = choose_inputs(dtype);
+          } else if constexpr (std::is_same_v<Block, Bf16>) {
+            part.layout = pairs ? Layout(Bf16Pairs{}) : Bf16Halves{};
+          } else {
+            part.layout = Plain<Block>{};
+          }
         },
-        part.layout);
-    parts.push_back(std::move(part));
+        stored.format);
+    part.panel_bytes = panel_bytes({part.format, part.layout, inputs, panel_width});
+    expert_bytes += round_up(part.panels * part.panel_bytes, kLineBytes);
     first_column += columns;
+    parts.push_back(part);
+  }
+}
+
+std::string PackedWeight::describe_kernels() const {
+  std::string text;
+  for (auto part = parts.begin(); part != parts.end(); ++part) {
+    if (std::any_of(parts.begin(), part, [&](const Part& other) { return describe(other) == describe(*part); }))
+      continue;
+    text.append(text.empty() ? "" : " and ").append(describe(*part));
+  }
+  return text;
+}
+
+void PackedWeight::fill(const WeightSource& source, Buffer memory, ThreadPool& pool) {
+  data = std::move(memory);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Part& part = parts[i];
+    pool.run(experts * part.panels, [&](int task, int /*thread*/) {
+      const int expert = task / part.panels;
+      const int index = task % part.panels;
+      pack_panel({part.format, part.layout, inputs, panel_width}, source.parts_of(expert)[i], index * panel_width,
+                 panel(part, expert, index));
+    });
   }
 }
 
 void PackedWeight::decode_column(int column, float* out) const {
   const Part* part = parts.data();
   for (; column >= part->columns; ++part) column -= part->columns;
-  std::visit(
-      [&]<typename L>(L) {
-        const auto* panel = reinterpret_cast<const L::Block*>(part->panel(column / panel_width));
-        for (int input = 0; input < inputs; ++input) {
-          out[input] = panel[panel_index<L>(column % panel_width, input, panel_width)].decode();
-        }
-      },
-      part->layout);
+  read_column({part->format, part->layout, inputs, panel_width}, panel(*part, 0, column / panel_width),
+              column % panel_width, out);
 }
 
 }  // namespace isobit::cpu

@@ -41,6 +41,16 @@ HWY_INLINE FloatStep unpack(Plain<F16> /*layout*/, const std::byte* step) {
           hn::PromoteTo(kFloats, hn::LoadU(halves, values + kLanes))};
 }
 
+HWY_INLINE FloatStep unpack(Plain<Fp8> /*layout*/, const std::byte* step) {
+  const hn::ScalableTag<int16_t> words;
+  const hn::Rebind<int8_t, decltype(words)> bytes;
+  const auto widened = hn::PromoteTo(words, hn::LoadU(bytes, reinterpret_cast<const int8_t*>(step)));
+  // The sign was copied into the exponent's top bit.
+  const auto values =
+      hn::BitCast(hn::ScalableTag<hwy::float16_t>(), hn::AndNot(hn::Set(words, 0x4000), hn::ShiftLeft<7>(widened)));
+  return {hn::PromoteLowerTo(kFloats, values), hn::PromoteUpperTo(kFloats, values)};
+}
+
 HWY_INLINE FloatStep unpack(Bf16Halves /*layout*/, const std::byte* step) {
   const auto values = hn::LoadU(kBf16s, reinterpret_cast<const hwy::bfloat16_t*>(step));
   return {hn::PromoteEvenTo(kFloats, values), hn::PromoteOddTo(kFloats, values)};

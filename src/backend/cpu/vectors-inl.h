@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "backend/cpu/layouts.h"
 
@@ -22,6 +23,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr hn::ScalableTag<float> kFloats;
 constexpr hn::ScalableTag<double> kDoubles;
+constexpr hn::ScalableTag<int32_t> kInts;
+using Ints = hn::Vec<decltype(kInts)>;
 using Floats = hn::Vec<decltype(kFloats)>;
 using Doubles = hn::Vec<decltype(kDoubles)>;
 
@@ -58,6 +61,12 @@ HWY_INLINE Floats gated_by(Floats gate, Floats value) {
 }
 
 HWY_INLINE Floats silu(Floats x) { return gated_by(x, x); }
+
+// (1 + tanh(y)) / 2 is sigmoid(2 y).
+HWY_INLINE Floats gelu_tanh(Floats x) {
+  constexpr double kSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return gated_by(hn::Mul(x, hn::MulAdd(hn::Mul(x, x), splat(0.044715 * kSlope), splat(kSlope))), x);
+}
 
 // A long sum, kept in float64.
 struct WideSum {
