@@ -41,8 +41,8 @@ struct SampleRequest {
   int32_t first_edit = 0;
   int32_t edits = 0;
   int32_t mask = kNoMask;  // where in Sampling::masks its words begin
-  // Reports logprobs and ranks in the distribution that the pick is drawn from, where a dropped token has -infinity. At
-  // temperature 0 that is the one after the edits. It has no effect on a given token.
+  // Reports logprobs and ranks in the distribution that the pick is drawn from; at temperature 0, the one after the
+  // edits. Spare places in `top` then hold -infinity, with any id. It has no effect on a given token.
   bool processed_logprobs = false;
 };
 
@@ -63,6 +63,10 @@ struct Sampling {
   Sample* samples;                // one per row
   int32_t* last_sampled;
   const uint32_t* masks = nullptr;
+
+  constexpr const uint32_t* mask_of(const SampleRequest& request) const {
+    return request.mask == kNoMask ? nullptr : masks + request.mask;
+  }
 };
 
 }  // namespace isobit

@@ -122,33 +122,47 @@ int pick(const float* weights, int count, float bound, double goal) {
   return id;
 }
 
-// `scratch` has room for two rows.
-int draw(const float* logits, int count, float best, const SampleRequest& request, std::span<const LogitEdit> edits,
-         float* scratch) {
+// Applies the mask and the edits. `out` may be `logits`.
+void edit_row(const float* logits, int count, const SampleRequest& request, const Sampling& sampling, float* out) {
+  if (const uint32_t* mask = sampling.mask_of(request)) {
+    static_assert(32 % kLanes == 0);
+    const hn::RebindToUnsigned<decltype(kFloats)> words;
+    const auto own_bit = hn::Shl(hn::Set(words, 1), hn::Iota(words, 0));
+    for (int i = 0; i < count; i += kLanes) {
+      const auto allowed = hn::RebindMask(kFloats, hn::TestBit(hn::Set(words, mask[i / 32] >> i % 32), own_bit));
+      store(hn::IfThenElse(allowed, load(logits + i, count - i), splat(-kInfinity)), out + i, count - i);
+    }
+  } else if (out != logits) {
+    std::copy_n(logits, count, out);
+  }
+  for (const LogitEdit& edit : std::span(sampling.edits + request.first_edit, request.edits)) {
+    // An infinite penalty can make a NaN, or an infinity with no distance to itself.
+    const float edited = edit.apply(out[edit.token]);
+    out[edit.token] = std::isnan(edited) ? -kInfinity : std::min(edited, std::numeric_limits<float>::max());
+  }
+}
+
+// `scratch` has room for two rows. For processed logprobs, `logits` become those that the token was drawn from.
+int draw(float* logits, int count, float best, const SampleRequest& request, const Sampling& sampling, float* scratch) {
   float* weights = scratch;
   float* candidates = scratch + count;
-  if (!edits.empty()) {
-    std::copy_n(logits, count, weights);
-    for (const LogitEdit& edit : edits) {
-      // An infinite penalty can make a NaN, or an infinity with no distance to itself.
-      const float edited = edit.apply(weights[edit.token]);
-      weights[edit.token] = std::isnan(edited) ? -kInfinity : std::min(edited, std::numeric_limits<float>::max());
-    }
-    logits = weights;
+  if (request.edits > 0 || request.mask != kNoMask) {
+    float* edited = request.processed_logprobs ? logits : weights;
+    edit_row(logits, count, request, sampling, edited);
+    logits = edited;
     best = highest(logits, count);
   }
-  if (request.temperature == 0) return find(logits, count, best);
+  if (request.temperature == 0 || best == -kInfinity) return find(logits, count, best);
 
   // Top-k looks at logits, since a high temperature rounds different ones to the same weight.
   const bool has_top_k = request.top_k > 0 && request.top_k < count;
   const float lowest = has_top_k ? crossing(logits, count, count_from, request.top_k, candidates) : -kInfinity;
+  const auto tempered = [&](Floats x) { return hn::Div(hn::Sub(x, splat(best)), splat(request.temperature)); };
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = load(logits + i, count - i, -kInfinity);
     const auto in_top_k = hn::Ge(x, splat(lowest));
     Floats weight = splat(0);
-    if (!hn::AllFalse(kFloats, in_top_k)) {
-      weight = exp_of_negative(hn::Div(hn::Sub(x, splat(best)), splat(request.temperature)));
-    }
+    if (!hn::AllFalse(kFloats, in_top_k)) weight = exp_of_negative(tempered(x));
     store(hn::IfThenElseZero(in_top_k, weight), weights + i, count - i);
   }
 
@@ -157,20 +171,28 @@ int draw(const float* logits, int count, float best, const SampleRequest& reques
     const double goal = request.top_p * sum_from(weights, count, bound);
     bound = std::max(bound, crossing(weights, count, sum_from, goal, candidates));
   }
+  for (int i = 0; request.processed_logprobs && i < count; i += kLanes) {
+    const auto kept = hn::Ge(load(weights + i, count - i), splat(std::max(bound, std::numeric_limits<float>::min())));
+    store(hn::IfThenElse(kept, tempered(load(logits + i, count - i)), splat(-kInfinity)), logits + i, count - i);
+  }
   return pick(weights, count, bound, request.uniform * sum_from(weights, count, bound));
 }
 
-Sample sample_row(const float* logits, int count, const SampleRequest& request, std::span<const LogitEdit> edits,
-                  float* scratch) {
-  const float best = highest(logits, count);
-  const double log_sum = log_total(logits, count, best);
+Sample sample_row(float* logits, int count, const SampleRequest& request, const Sampling& sampling, float* scratch) {
+  float best = highest(logits, count);
+  double log_sum = log_total(logits, count, best);
   if (std::isnan(log_sum)) return {.token = {.id = 0, .logprob = NAN}};
   const auto scored = [&](int32_t id) {
     return ScoredToken{id, static_cast<float>(double{logits[id]} - best - log_sum)};
   };
 
   const bool given = request.given != kNoToken;
-  Sample result{.token = scored(given ? request.given : draw(logits, count, best, request, edits, scratch))};
+  const int32_t token = given ? request.given : draw(logits, count, best, request, sampling, scratch);
+  if (request.processed_logprobs) {
+    best = highest(logits, count);
+    log_sum = log_total(logits, count, best);
+  }
+  Sample result{.token = scored(token)};
   if (given || request.top_logprobs > 0) {
     result.rank =
         1 + static_cast<int32_t>(count_from(logits, count, std::nextafter(logits[result.token.id], kInfinity)));
@@ -188,8 +210,7 @@ Sample sample_row(const float* logits, int count, const SampleRequest& request, 
 void sample(ThreadPool& pool, Matrix logits, const Sampling& sampling, Matrix scratch) {
   pool.run(logits.rows, [&](int row, int thread) {
     const SampleRequest& request = sampling.requests[row];
-    const std::span edits(sampling.edits + request.first_edit, request.edits);
-    sampling.samples[row] = sample_row(logits.row(row), logits.columns, request, edits, scratch.row(thread));
+    sampling.samples[row] = sample_row(logits.row(row), logits.columns, request, sampling, scratch.row(thread));
     if (request.slot != kNoSlot) sampling.last_sampled[request.slot] = sampling.samples[row].token.id;
   });
 }

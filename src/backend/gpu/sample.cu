@@ -91,6 +91,9 @@ struct Row {
 
   float* logits;
   int size;
+  const uint32_t* mask = nullptr;  // the tokens that it forbids read as -infinity
+
+  __device__ float at(int id) const { return mask == nullptr || mask_allows(mask, id) ? logits[id] : -INFINITY; }
 
   static __device__ int id_at(int thread, int index) {
     return (index / kRun * team_threads() + thread) * kRun + index % kRun;
@@ -112,6 +115,7 @@ struct Row {
           for (int j = 0; j < kRun; ++j) batch[i + j] = id + j < size ? logits[id + j] : -INFINITY;
         }
       }
+      if (mask != nullptr) apply_mask(batch, first);
       visit(batch, first);
     }
   }
@@ -122,6 +126,25 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) visit(batch[i], id_at(team_thread(), first + i));
     });
+  }
+
+  // Stores change(logit) for each token, which makes the mask part of the row.
+  template <typename Change>
+  __device__ void rewrite(Change change) const {
+    sync_cluster();
+    for (int id = team_thread(); id < size; id += team_threads()) logits[id] = change(at(id));
+    sync_cluster();
+  }
+
+ private:
+  __device__ void apply_mask(float (&batch)[kBatch], int first) const {
+#pragma unroll
+    for (int i = 0; i < kBatch; i += kRun) {
+      const int id = id_at(team_thread(), first + i);
+      const uint32_t bits = id < size ? mask[id / 32] >> id % 32 : 0;
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) batch[i + j] = mask_allows(&bits, j) ? batch[i + j] : -INFINITY;
+    }
   }
 };
 
@@ -153,7 +176,7 @@ __device__ Summary summarize(const Row& row) {
   });
   Summary summary{.own_best = best < row.size ? standing_of(highest, best) : 0};
   summary.best = id_of(team_reduce(summary.own_best, Better()));
-  summary.highest = row.logits[summary.best];
+  summary.highest = row.at(summary.best);
   summary.log_total = logf(team_sum(total * expf(highest - summary.highest)));
   return summary;
 }
@@ -221,6 +244,8 @@ class Drawer {
 
   __device__ void keep_within(Depth limit) { limit_ = min(limit_, limit); }
 
+  __device__ bool keeps(float logit) const { return all_.of(logit) <= limit_; }
+
   // Makes later passes cheap if few tokens are within the limit.
   __device__ void try_shortlist() {
     if (listed_) return;
@@ -262,7 +287,7 @@ class Drawer {
     const int first = coarse.thread << shift;
     Mass own = 0;
     if (threadIdx.x < 1 << shift && first + threadIdx.x < all_.row.size) {
-      own = kept_mass(all_.row.logits[first + threadIdx.x]);
+      own = kept_mass(all_.row.at(first + threadIdx.x));
     }
     return first + find_crossing(own, [&](Mass) { return coarse.rest; }).thread;
   }
@@ -271,7 +296,7 @@ class Drawer {
   static constexpr int kBinBits = 10;
   static_assert(1 << kBinBits == kThreads && kDepthBits % kBinBits == 0);
 
-  __device__ Mass kept_mass(float logit) const { return all_.of(logit) <= limit_ ? mass_at(all_.of(logit)) : 0; }
+  __device__ Mass kept_mass(float logit) const { return keeps(logit) ? mass_at(all_.of(logit)) : 0; }
 
   // Lets `fill` add to bins, and returns the team's total of this thread's bin.
   template <typename Fill>
@@ -327,10 +352,14 @@ class Drawer {
   bool listed_ = false;
 };
 
+// For processed logprobs, leaves in the row the logits that it drew from.
 __device__ int pick(const Row& row, const Summary& summary, const SampleRequest& request) {
   __shared__ Shortlist shortlist;
   __shared__ Bins bins;
-  if (request.temperature == 0 || !isfinite(summary.highest)) return summary.best;
+  if (request.temperature == 0 || !isfinite(summary.highest)) {
+    if (request.processed_logprobs) row.rewrite([](float logit) { return logit; });
+    return summary.best;
+  }
   Drawer drawer({row, summary.highest, fminf(kDepthPerNat / request.temperature, FLT_MAX)}, shortlist, bins);
   if (request.min_p > 0) drawer.keep_within(__float2uint_rz(-logf(request.min_p) * kDepthPerNat));
   if (request.top_k > 0)
@@ -340,7 +369,12 @@ __device__ int pick(const Row& row, const Summary& summary, const SampleRequest&
         [](Depth depth) { return mass_at(depth); },
         [&](Mass total) { return static_cast<Mass>(fmax(ceil(double{request.top_p} * total), 1.0)) - 1; });
   }
-  return drawer.draw(request.uniform);
+  const int id = drawer.draw(request.uniform);
+  if (request.processed_logprobs) {
+    row.rewrite(
+        [&](float logit) { return drawer.keeps(logit) ? (logit - summary.highest) / request.temperature : -INFINITY; });
+  }
+  return id;
 }
 
 // Edits go into the row for the pick. Meanwhile each holds the raw logit, which is then put back.
@@ -356,8 +390,8 @@ __device__ int pick_after_edits(const Row& row, const Summary& raw, const Sample
     edit.offset = logit;
     logit = edited;
   });
-  const int id = pick(row, request.edits > 0 ? summarize(row) : raw, request);
-  for_each_edit([](const LogitEdit& edit, float& logit) { logit = edit.offset; });
+  const int id = pick(row, request.edits > 0 || row.mask != nullptr ? summarize(row) : raw, request);
+  if (!request.processed_logprobs) for_each_edit([](const LogitEdit& edit, float& logit) { logit = edit.offset; });
   return id;
 }
 
@@ -367,22 +401,26 @@ __global__ void __launch_bounds__(kThreads) sample_rows(Matrix logits, Sampling 
   const SampleRequest request = sampling.requests[blockIdx.y];
   Sample& out = sampling.samples[blockIdx.y];
 
-  const Summary raw = summarize(row);
-  const bool sound = !isnan(raw.log_total);
-  int id = request.given;
-  if (id == kNoToken) id = sound ? pick_after_edits(row, raw, request, sampling.edits + request.first_edit) : 0;
+  Summary summary = summarize(row);
+  const bool sound = !isnan(summary.log_total);
+  int id = max(request.given, 0);
+  if (request.given == kNoToken && sound) {
+    const Row allowed{row.logits, row.size, sampling.mask_of(request)};
+    id = pick_after_edits(allowed, summary, request, sampling.edits + request.first_edit);
+    if (request.processed_logprobs) summary = summarize(row);
+  }
   const float chosen = row.logits[id];
   if (team_thread() == 0) {
-    out.token = {id, raw.logprob(chosen)};
+    out.token = {id, summary.logprob(chosen)};
     if (request.slot != kNoSlot) sampling.last_sampled[request.slot] = id;
   }
   if (!sound || (request.top_logprobs == 0 && request.given == kNoToken)) return;
 
   int higher = 0;
-  if (chosen < raw.highest) row.for_each([&](float logit, int /*id*/) { higher += logit > chosen ? 1 : 0; });
+  if (chosen < summary.highest) row.for_each([&](float logit, int /*id*/) { higher += logit > chosen ? 1 : 0; });
   higher = team_sum(higher);
   if (team_thread() == 0) out.rank = 1 + higher;
-  list_top(row, raw, request.top_logprobs, out);
+  list_top(row, summary, request.top_logprobs, out);
 }
 
 }  // namespace

@@ -53,6 +53,6 @@ void attention(const Step& step, const Attention& layer, Matrix projected, Matri
 size_t delta_state_bytes(const DeltaShape& shape);
 void gated_delta(const Step& step, const GatedDelta& layer, Matrix projected, Matrix out);
 
-Sample sample(std::span<const float> logits, const SampleRequest& request, std::span<const LogitEdit> edits);
+Sample sample(std::span<const float> logits, const SampleRequest& request, const Sampling& sampling);
 
 }  // namespace isobit::reference

@@ -105,8 +105,7 @@ class ReferenceBackend final : public HostBackend {
   void sample(Matrix logits, const Sampling& sampling) override {
     for (int row = 0; row < logits.rows; ++row) {
       const SampleRequest& request = sampling.requests[row];
-      const std::span edits(sampling.edits + request.first_edit, request.edits);
-      sampling.samples[row] = reference::sample({logits.row(row), logits.row(row + 1)}, request, edits);
+      sampling.samples[row] = reference::sample({logits.row(row), logits.row(row + 1)}, request, sampling);
       if (request.slot != kNoSlot) sampling.last_sampled[request.slot] = sampling.samples[row].token.id;
     }
   }
