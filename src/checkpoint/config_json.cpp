@@ -1,14 +1,17 @@
 #include "checkpoint/config_json.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "checkpoint/family_defaults.h"
 #include "checkpoint/fields.h"
 #include "checkpoint/flat_config.h"
+#include "checkpoint/quantization_json.h"
 #include "checkpoint/rope.h"
 
 namespace isobit {
@@ -18,34 +21,6 @@ namespace {
 constexpr int kMaxWidth = 1 << 24;
 constexpr int kMaxCount = 1 << 12;
 
-// What transformers assumes for a missing key. The initial values are Llama's.
-struct Defaults {
-  int vocab_size = 32000;
-  int intermediate_size = 11008;
-  int heads = 32;
-  std::optional<int> kv_heads;
-  std::optional<int> head_dim;
-  int max_positions = 2048;
-  int attention_interval = 1;
-  std::optional<double> rotary_share;  // set if the family can rotate part of a head
-};
-
-Defaults defaults_of(std::string_view family) {
-  Defaults qwen{.vocab_size = 151936, .intermediate_size = 22016, .kv_heads = 32, .max_positions = 32768};
-  if (family == "qwen2") return qwen;
-  qwen.head_dim = 128;
-  if (family == "qwen3") return qwen;
-  if (family != "qwen3_5") return {};
-  return {.vocab_size = 248320,
-          .intermediate_size = 12288,
-          .heads = 16,
-          .kv_heads = 4,
-          .head_dim = 256,
-          .max_positions = 32768,
-          .attention_interval = 4,
-          .rotary_share = 0.25};
-}
-
 std::string read_family(const Fields& file, const Fields& overrides) {
   const auto type = (overrides.has("model_type") ? overrides : file).text("model_type");
   if (!type) fail("{} has no model_type, so it is not the config of a transformers model", file.where());
@@ -54,41 +29,68 @@ std::string read_family(const Fields& file, const Fields& overrides) {
 }
 
 void refuse_unsupported(const Fields& fields) {
-  require(!fields.has("quantization_config"),
-          "{}: quantized checkpoints (quantization_config) are not supported; use the model's BF16, F16 or F32 weights",
-          fields.where());
-  const std::string activation = fields.text("hidden_act").value_or("silu");
-  require(activation == "silu" || activation == "swish",
-          "{}: the activation {:?} (hidden_act) is not supported; silu is", fields.where(), activation);
+  for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping"}) {
+    require(!fields.has(key), "{}: {} is not supported", fields.where(), key);
+  }
   require(!fields.flag("use_sliding_window").value_or(false),
           R"({}: use_sliding_window is not supported; --hf-overrides '{{"use_sliding_window": false}}' gives the same )"
           "results within the window",
           fields.where());
-  require(fields.flag("is_causal").value_or(true), "{}: bidirectional attention (is_causal: false) is not supported",
-          fields.where());
+  require(fields.flag("is_causal").value_or(true) && !fields.flag("use_bidirectional_attention").value_or(false),
+          "{}: bidirectional attention is not supported", fields.where());
 }
 
-std::vector<LayerKind> read_layers(const Fields& fields, const Defaults& defaults) {
-  const size_t count = fields.integer("num_hidden_layers", 1, kMaxCount).value_or(32);
-  const bool hybrid = defaults.attention_interval > 1;
+bool uses_gelu(const Fields& fields, const char* key, const char* fallback) {
+  constexpr std::string_view kGelu = "gelu_pytorch_tanh";
+  const std::string activation = fields.text(key).value_or(fallback);
+  require(activation == "silu" || activation == "swish" || activation == kGelu,
+          "{}: the activation {:?} ({}) is not supported; silu and {} are", fields.where(), activation, key, kGelu);
+  return activation == kGelu;
+}
+
+std::vector<LayerKind> read_layers(const Fields& fields, const FamilyDefaults& defaults) {
+  const size_t count = fields.integer("num_hidden_layers", 1, kMaxCount).value_or(defaults.layers);
+  const LayerKind usual = defaults.usual_layer;
+  const bool windowed = usual == LayerKind::kWindowedAttention;
   std::vector<LayerKind> layers;
   if (!fields.has("layer_types")) {
-    const size_t interval =
-        hybrid ? fields.integer("full_attention_interval", 1, kMaxCount).value_or(defaults.attention_interval) : 1;
-    for (size_t i = 1; i <= count; ++i) {
-      layers.push_back(i % interval == 0 ? LayerKind::kAttention : LayerKind::kGatedDelta);
-    }
+    const char* key = windowed ? "sliding_window_pattern" : "full_attention_interval";
+    const size_t interval = fields.integer(key, 1, kMaxCount).value_or(defaults.attention_interval);
+    for (size_t i = 1; i <= count; ++i) layers.push_back(i % interval == 0 ? LayerKind::kAttention : usual);
     return layers;
   }
   for (const std::string& type : fields.texts("layer_types")) {
-    const bool delta = hybrid && type == "linear_attention";
-    require(delta || type == "full_attention", "{}: the layer type {:?} is not supported for this architecture",
+    const bool is_usual =
+        usual != LayerKind::kAttention && type == (windowed ? "sliding_attention" : "linear_attention");
+    require(is_usual || type == "full_attention", "{}: the layer type {:?} is not supported for this architecture",
             fields.where(), type);
-    layers.push_back(delta ? LayerKind::kGatedDelta : LayerKind::kAttention);
+    layers.push_back(is_usual ? usual : LayerKind::kAttention);
   }
   require(layers.size() == count, "{}: layer_types lists {} layers, but num_hidden_layers is {}", fields.where(),
           layers.size(), count);
   return layers;
+}
+
+MixtureConfig read_mixture(const Fields& fields, MixtureConfig mixture, int layers) {
+  mixture.experts = fields.integer(fields.has("num_experts") ? "num_experts" : "num_local_experts", 1, kMaxWidth)
+                        .value_or(mixture.experts);
+  mixture.top_k = fields.integer("num_experts_per_tok", 1, kMaxCount).value_or(mixture.top_k);
+  require(mixture.top_k <= mixture.experts, "{}: num_experts_per_tok ({}) must be at most num_experts ({})",
+          fields.where(), mixture.top_k, mixture.experts);
+  mixture.width = fields.integer("moe_intermediate_size", 1, kMaxWidth).value_or(mixture.width);
+  // The family with a shared expert has experts in every layer, and always renormalizes.
+  if (mixture.shared_width > 0) {
+    mixture.shared_width =
+        fields.integer("shared_expert_intermediate_size", 1, kMaxWidth).value_or(mixture.shared_width);
+    return mixture;
+  }
+  mixture.renormalize = fields.flag("norm_topk_prob").value_or(false);
+  const std::vector<int32_t> listed = fields.integers("mlp_only_layers");
+  const int step = fields.integer("decoder_sparse_step", 1, kMaxCount).value_or(1);
+  for (int layer = 0; layer < layers; ++layer) {
+    if ((layer + 1) % step != 0 || std::ranges::count(listed, layer) > 0) mixture.dense_layers.push_back(layer);
+  }
+  return std::ssize(mixture.dense_layers) < layers ? mixture : MixtureConfig{};
 }
 
 DeltaConfig read_delta(const Fields& fields) {
@@ -103,7 +105,7 @@ DeltaConfig read_delta(const Fields& fields) {
   return delta;
 }
 
-void read_heads(const Fields& fields, const Defaults& defaults, ModelConfig& config) {
+void read_heads(const Fields& fields, const FamilyDefaults& defaults, ModelConfig& config) {
   config.heads = fields.integer("num_attention_heads", 1, kMaxCount).value_or(defaults.heads);
   const int kv_heads = fields.is_null("num_key_value_heads") ? config.heads : defaults.kv_heads.value_or(config.heads);
   config.kv_heads = fields.integer("num_key_value_heads", 1, kMaxCount).value_or(kv_heads);
@@ -117,7 +119,7 @@ void read_heads(const Fields& fields, const Defaults& defaults, ModelConfig& con
           config.head_dim);
 }
 
-int read_turning_dims(const Fields& rope, const Defaults& defaults, int head_dim) {
+int read_turning_dims(const Fields& rope, const FamilyDefaults& defaults, int head_dim) {
   const double share = rope.number("partial_rotary_factor", 0, 1).value_or(defaults.rotary_share.value_or(1));
   // transformers ignores the key for the other families and vLLM obeys it, so the model's intent is unknown.
   require(share == 1 || defaults.rotary_share.has_value(),
@@ -129,25 +131,57 @@ int read_turning_dims(const Fields& rope, const Defaults& defaults, int head_dim
   return dims;
 }
 
+void read_ropes(const Fields& fields, const FamilyDefaults& defaults, ModelConfig& config) {
+  const auto read = [&](const char* key, double theta) {
+    const Fields parameters = fields.object(key);
+    return read_rope(parameters, {.turning_dims = read_turning_dims(parameters, defaults, config.head_dim),
+                                  .default_theta = theta,
+                                  .max_positions = config.max_positions});
+  };
+  if (config.window > 0) config.window_rope = read(kWindowRopeKey, 1e4).rope;
+  ScaledRope scaled = read(kRopeKey, defaults.rope_theta);
+  config.rope = std::move(scaled.rope);
+  // Gemma's limit already counts its linear scaling.
+  if (config.family != "gemma3" || fields.object(kRopeKey).text("rope_type") != "linear") {
+    config.max_positions = scaled.max_positions;
+  }
+}
+
 ModelConfig read_model(const Fields& fields, const std::string& family) {
   refuse_unsupported(fields);
-  const Defaults defaults = defaults_of(family);
+  const FamilyDefaults defaults = defaults_of(family);
+  const bool is_gemma = family == "gemma3";
   ModelConfig config{
       .family = family,
       .vocab_size = fields.integer("vocab_size", 1, kMaxWidth).value_or(defaults.vocab_size),
-      .hidden_size = fields.integer("hidden_size", 1, kMaxWidth).value_or(4096),
+      .hidden_size = fields.integer("hidden_size", 1, kMaxWidth).value_or(defaults.hidden_size),
       .intermediate_size = fields.integer("intermediate_size", 1, kMaxWidth).value_or(defaults.intermediate_size),
       .max_positions = fields.integer("max_position_embeddings", 1, kMaxPositions).value_or(defaults.max_positions),
       .norm_epsilon = static_cast<float>(fields.number("rms_norm_eps", 1e-30, 1).value_or(1e-6)),
-      .tied_embeddings = fields.flag("tie_word_embeddings").value_or(false),
+      .norm_offset = defaults.norm_offset,
+      .gelu = is_gemma ? uses_gelu(fields, "hidden_activation", "gelu_pytorch_tanh")
+                       : uses_gelu(fields, "hidden_act", "silu"),
+      .tied_embeddings = fields.flag("tie_word_embeddings").value_or(is_gemma),
       .attention_bias = fields.flag("attention_bias").value_or(false),
       .mlp_bias = fields.flag("mlp_bias").value_or(false),
-      .layers = read_layers(fields, defaults)};
+      .layers = read_layers(fields, defaults),
+      .quantization = read_quantization(fields.object("quantization_config"))};
   read_heads(fields, defaults, config);
-  if (std::ranges::count(config.layers, LayerKind::kGatedDelta) > 0) config.delta = read_delta(fields);
-  const Fields rope = fields.object("rope_parameters");
-  require(!rope.has("full_attention"), "{}: rope_parameters by layer type are not supported", fields.where());
-  read_rope(rope, read_turning_dims(rope, defaults, config.head_dim), config);
+  const double score_divisor =
+      is_gemma ? fields.number("query_pre_attn_scalar", 1e-6, 1e12).value_or(256) : config.head_dim;
+  config.score_scale = static_cast<float>(1 / std::sqrt(score_divisor));
+  if (is_gemma) config.embedding_scale = static_cast<float>(std::sqrt(config.hidden_size));
+  if (std::ranges::count(config.layers, LayerKind::kGatedDelta) > 0) {
+    require(!config.gelu, "{}: the gated delta rule is supported with hidden_act silu only", fields.where());
+    config.delta = read_delta(fields);
+  }
+  if (std::ranges::count(config.layers, LayerKind::kWindowedAttention) > 0) {
+    config.window = fields.integer("sliding_window", 1, kMaxPositions).value_or(4096);
+  }
+  if (defaults.mixture.experts > 0) {
+    config.mixture = read_mixture(fields, defaults.mixture, static_cast<int>(config.layers.size()));
+  }
+  read_ropes(fields, defaults, config);
   return config;
 }
 

@@ -1,5 +1,5 @@
-// Random BF16 weights that depend on a tensor's name alone. Matrices are overlapping views of one pool, so a whole
-// model costs as much as its largest tensor. A back end that read them in place would enjoy unreal cache hits.
+// Random weights that depend on a tensor's name alone. Matrices are overlapping views of one pool for each format, so a
+// whole model costs as much as its largest tensors. A back end that read them in place would enjoy unreal cache hits.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,12 +13,14 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/sizes.h"
+#include "checkpoint/dummy_formats.h"
 #include "checkpoint/weights.h"
+#include "formats/random_blocks.h"
 
 namespace isobit {
 namespace {
 
-constexpr size_t kViewStarts = 1 << 20;
+constexpr size_t kSpareValues = 1 << 20;  // a view starts at any block among them
 
 uint64_t key_of(std::string_view name) {
   uint64_t key = 0;
@@ -26,44 +28,51 @@ uint64_t key_of(std::string_view name) {
   return key;
 }
 
-// A longer pool starts with the values of a shorter one.
+// A longer pool starts with the blocks of a shorter one. It takes no memory until it is filled.
 class Pool {
  public:
-  Pool(size_t values, double rms) {
-    const size_t bytes = round_up(values * sizeof(Bf16), sizeof(uint64_t));
+  explicit Pool(size_t bytes) {
     const size_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     void* data = bytes > memory / 2 ? MAP_FAILED
                                     : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(data != MAP_FAILED, "too little memory for a dummy tensor of {}; use a smaller model", format_bytes(bytes));
     madvise(data, bytes, MADV_HUGEPAGE);
-    words_ = {static_cast<uint64_t*>(data), bytes / sizeof(uint64_t)};
-
-    // Four values a word, each with a random sign, a random mantissa and one of four exponents. None is zero, and
-    // their RMS is seven times the smallest.
-    constexpr uint64_t kEachValue = 0x0001'0001'0001'0001;
-    constexpr uint64_t kRandomBits = 0x81FF * kEachValue;
-    const uint64_t smallest = Bf16::nearest(static_cast<float>(rms / 7)).bits * kEachValue;
-    for (size_t i = 0; i < words_.size(); ++i) words_[i] = (random_bits(0, i) & kRandomBits) + smallest;
+    bytes_ = {static_cast<std::byte*>(data), bytes};
   }
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
-  ~Pool() { munmap(words_.data(), words_.size_bytes()); }
+  ~Pool() { munmap(bytes_.data(), bytes_.size()); }
 
-  std::span<const std::byte> bytes() const { return std::as_bytes(words_); }
+  std::span<const std::byte> bytes() const { return bytes_; }
+
+  void fill(const Format& format, double rms) {
+    if (!std::exchange(is_filled_, true)) fill_random_blocks(format, rms, 0, bytes_);
+  }
 
  private:
-  std::span<uint64_t> words_;
+  std::span<std::byte> bytes_;
+  bool is_filled_ = false;
 };
 
 class DummyWeights final : public Weights {
  public:
-  explicit DummyWeights(const ModelConfig& config)
-      : matrix_rms_(1 / std::sqrt(config.hidden_size)), norms_add_one_(config.family == "qwen3_5") {}
+  explicit DummyWeights(ModelConfig config) : config_(std::move(config)) {}
 
   StoredTensor tensor(const std::string& name, std::vector<int64_t> shape) override {
-    const size_t count = stored_bytes(Bf16{}, checked_product(shape, name)) / sizeof(Bf16);
-    const auto bytes = shape.size() == 2 ? matrix(name, count) : small_tensor(name, count);
-    return {.name = name, .format = Bf16{}, .shape = std::move(shape), .bytes = bytes};
+    StoredTensor tensor{.name = name, .format = Bf16{}, .shape = std::move(shape)};
+    if (tensor.shape.size() != 2) {
+      tensor.bytes = small_tensor(name, checked_product(tensor.shape, name));
+      return tensor;
+    }
+    tensor.format = dummy_format(config_, name, tensor.shape[1]);
+    point_at_pool(tensor);
+    if (std::holds_alternative<Fp8>(tensor.format)) tensor.scales = random_scales(tensor);
+    return tensor;
+  }
+
+  // Moves to the largest pool, so that those it outgrew are never filled.
+  void read(StoredTensor& tensor) override {
+    if (tensor.shape.size() == 2) point_at_pool(tensor).fill(tensor.format, rms_of(tensor.name));
   }
 
   void release(const StoredTensor& /*tensor*/) override {}
@@ -74,11 +83,36 @@ class DummyWeights final : public Weights {
     double high;
   };
 
-  std::span<const std::byte> matrix(std::string_view name, size_t count) {
-    const size_t needed = count + kViewStarts;
-    if (pools_.empty() || pools_.back().bytes().size() / sizeof(Bf16) < needed)
-      pools_.emplace_back(needed, matrix_rms_);
-    return pools_.back().bytes().subspan(key_of(name) % kViewStarts * sizeof(Bf16), count * sizeof(Bf16));
+  double rms_of(std::string_view name) const {
+    // Random layers draw all tokens towards one vector, and so to the same few experts. A large embedding keeps them
+    // apart, and the routing near uniform.
+    const bool is_large = config_.mixture.experts > 0 && !config_.tied_embeddings && name == "embed_tokens.weight";
+    return is_large ? 8 : 1 / std::sqrt(config_.hidden_size);
+  }
+
+  Pool& point_at_pool(StoredTensor& matrix) {
+    const Format& format = matrix.format;
+    const size_t bytes = stored_bytes(format, checked_product(matrix.shape, matrix.name));
+    const size_t needed = bytes + stored_bytes(format, kSpareValues);
+    std::list<Pool>& pools = pools_[{format.index(), rms_of(matrix.name)}];
+    if (pools.empty() || pools.back().bytes().size() < needed) pools.emplace_back(needed);
+    const size_t start = stored_bytes(format, static_cast<int64_t>(key_of(matrix.name) % kSpareValues));
+    matrix.bytes = pools.back().bytes().subspan(start, bytes);
+    return pools.back();
+  }
+
+  ScaleGrid random_scales(const StoredTensor& matrix) const {
+    const QuantizationConfig& tiles = config_.quantization;
+    ScaleGrid grid{.tile_rows = tiles.tile_rows,
+                   .tile_columns = tiles.tile_columns,
+                   .columns = static_cast<int>(ceil_div(matrix.shape[1], tiles.tile_columns))};
+    grid.values.resize(ceil_div(matrix.shape[0], grid.tile_rows) * grid.columns);
+    const uint64_t key = key_of(matrix.name);
+    const double usual = rms_of(matrix.name) / kRandomFp8Rms;
+    for (size_t i = 0; i < grid.values.size(); ++i) {
+      grid.values[i] = static_cast<float>(usual * (0.75 + to_uniform(random_bits(key, i)) / 2));
+    }
+    return grid;
   }
 
   std::span<const std::byte> small_tensor(const std::string& name, size_t count) {
@@ -97,13 +131,13 @@ class DummyWeights final : public Weights {
     if (name.ends_with("dt_bias")) return {.low = -7, .high = -3};
     if (name.ends_with("conv1d.weight")) return {.low = -0.8, .high = 0.8};
     const bool is_plain_norm =
-        norms_add_one_ ? name.ends_with("linear_attn.norm.weight") : name.ends_with("norm.weight");
+        config_.norm_offset != 0 ? name.ends_with("linear_attn.norm.weight") : name.ends_with("norm.weight");
     return is_plain_norm ? Range{.low = 0.9, .high = 1.1} : Range{.low = -0.1, .high = 0.1};
   }
 
-  double matrix_rms_;
-  bool norms_add_one_;
-  std::list<Pool> pools_;  // outgrown pools stay, for the views into them
+  ModelConfig config_;
+  // By format and RMS. Outgrown pools stay, for the views into them.
+  std::map<std::pair<size_t, double>, std::list<Pool>> pools_;
   std::map<std::pair<std::string, size_t>, std::vector<Bf16>> small_tensors_;
 };
 

@@ -22,6 +22,12 @@ Fields::Fields(const Json& object, std::string where) : object_(&object), where_
 
 bool Fields::is_null(const char* key) const { return object_->contains(key) && !has(key); }
 
+std::vector<std::string> Fields::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& item : object_->items()) keys.push_back(item.key());
+  return keys;
+}
+
 Fields Fields::object(const char* key) const {
   static const Json kEmpty = Json::object();
   const Json* value = find(key);

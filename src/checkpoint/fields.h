@@ -20,6 +20,8 @@ class Fields {
   bool has(const char* key) const { return find(key) != nullptr; }
   bool is_null(const char* key) const;
 
+  std::vector<std::string> keys() const;
+
   // A missing object has no keys.
   Fields object(const char* key) const;
   std::optional<bool> flag(const char* key) const;

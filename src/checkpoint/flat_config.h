@@ -8,7 +8,10 @@
 
 namespace isobit {
 
-// The keys of `text_config` at the top level, everything about rope in `rope_parameters`, and `overrides` on top.
+constexpr const char* kRopeKey = "rope_parameters";
+constexpr const char* kWindowRopeKey = "window_rope_parameters";
+
+// The keys of `text_config` at the top level, everything about rope under the two keys above, and `overrides` on top.
 Json flat_config(const Json& config, const std::string& where, const Json& overrides);
 
 }  // namespace isobit

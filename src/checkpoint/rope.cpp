@@ -25,8 +25,8 @@ double nonzero_or(const Fields& parameters, const char* key, double fallback) {
   return value > 0 ? value : fallback;
 }
 
-int trained_positions(const Fields& parameters, const ModelConfig& config) {
-  return parameters.integer("original_max_position_embeddings", 1, kMaxPositions).value_or(config.max_positions);
+int trained_positions(const Fields& parameters, const ScaledRope& scaled) {
+  return parameters.integer("original_max_position_embeddings", 1, kMaxPositions).value_or(scaled.max_positions);
 }
 
 // Every scaling slows each frequency by some share, from 0 (not at all) to 1 (by the whole factor).
@@ -34,19 +34,24 @@ double slowed(double frequency, double factor, double share) {
   return std::lerp(frequency, frequency / factor, std::clamp(share, 0.0, 1.0));
 }
 
-void scale_linearly(const Fields& parameters, ModelConfig& config) {
-  const double factor = required_factor(parameters, "factor");
-  for (double& frequency : config.rope.frequencies) frequency /= factor;
+void extend(ScaledRope& scaled, double positions) {
+  scaled.max_positions = static_cast<int>(std::clamp<double>(positions, scaled.max_positions, kMaxPositions));
 }
 
-void scale_as_llama3(const Fields& parameters, ModelConfig& config) {
+void scale_linearly(const Fields& parameters, ScaledRope& scaled) {
+  const double factor = required_factor(parameters, "factor");
+  for (double& frequency : scaled.rope.frequencies) frequency /= factor;
+  extend(scaled, trained_positions(parameters, scaled) * factor);
+}
+
+void scale_as_llama3(const Fields& parameters, ScaledRope& scaled) {
   const double factor = required_factor(parameters, "factor");
   const double few_turns = required_factor(parameters, "low_freq_factor");
   const double many_turns = required_factor(parameters, "high_freq_factor");
   require(few_turns < many_turns, "{}: low_freq_factor ({}) must be less than high_freq_factor ({})",
           parameters.where(), few_turns, many_turns);
-  const int trained = trained_positions(parameters, config);
-  for (double& frequency : config.rope.frequencies) {
+  const int trained = trained_positions(parameters, scaled);
+  for (double& frequency : scaled.rope.frequencies) {
     const double turns = trained * frequency / kTurn;
     frequency = slowed(frequency, factor, (many_turns - turns) / (many_turns - few_turns));
   }
@@ -60,11 +65,11 @@ double yarn_amplitude(const Fields& parameters, double factor) {
   return parameters.number("attention_factor", kSmallest, 1e3).value_or(implied);
 }
 
-void scale_as_yarn(const Fields& parameters, double theta, ModelConfig& config) {
-  const double trained = trained_positions(parameters, config);
+void scale_as_yarn(const Fields& parameters, double theta, ScaledRope& scaled) {
+  const double trained = trained_positions(parameters, scaled);
   const double factor =
-      parameters.is_null("factor") ? config.max_positions / trained : required_factor(parameters, "factor");
-  auto& frequencies = config.rope.frequencies;
+      parameters.is_null("factor") ? scaled.max_positions / trained : required_factor(parameters, "factor");
+  auto& frequencies = scaled.rope.frequencies;
   const auto pairs = static_cast<double>(frequencies.size());
   const auto pair_that_makes = [&](double turns) {
     return pairs * std::log(trained / (turns * kTurn)) / std::log(theta);
@@ -81,28 +86,30 @@ void scale_as_yarn(const Fields& parameters, double theta, ModelConfig& config) 
   for (size_t pair = 0; pair < frequencies.size(); ++pair) {
     frequencies[pair] = slowed(frequencies[pair], factor, (static_cast<double>(pair) - first) / ramp);
   }
-  config.rope.amplitude = yarn_amplitude(parameters, factor);
-  config.max_positions = static_cast<int>(std::clamp<double>(trained * factor, config.max_positions, kMaxPositions));
+  scaled.rope.amplitude = yarn_amplitude(parameters, factor);
+  extend(scaled, trained * factor);
 }
 
 }  // namespace
 
-void read_rope(const Fields& parameters, int turning_dims, ModelConfig& config) {
-  const double theta = parameters.number("rope_theta", 1.001, kLargest).value_or(10'000);
-  for (int dim = 0; dim < turning_dims; dim += 2) {
-    config.rope.frequencies.push_back(1 / std::pow(theta, static_cast<double>(dim) / turning_dims));
+ScaledRope read_rope(const Fields& parameters, const RopeBasis& basis) {
+  const double theta = parameters.number("rope_theta", 1.001, kLargest).value_or(basis.default_theta);
+  ScaledRope scaled{.max_positions = basis.max_positions};
+  for (int dim = 0; dim < basis.turning_dims; dim += 2) {
+    scaled.rope.frequencies.push_back(1 / std::pow(theta, static_cast<double>(dim) / basis.turning_dims));
   }
   const std::string type = parameters.text("rope_type").value_or("default");
   if (type == "linear") {
-    scale_linearly(parameters, config);
+    scale_linearly(parameters, scaled);
   } else if (type == "llama3") {
-    scale_as_llama3(parameters, config);
+    scale_as_llama3(parameters, scaled);
   } else if (type == "yarn") {
-    scale_as_yarn(parameters, theta, config);
+    scale_as_yarn(parameters, theta, scaled);
   } else {
     require(type == "default", "{}: the rope type {:?} is not supported; default, linear, llama3 and yarn are",
             parameters.where(), type);
   }
+  return scaled;
 }
 
 }  // namespace isobit

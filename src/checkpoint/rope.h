@@ -8,8 +8,18 @@ namespace isobit {
 
 constexpr int kMaxPositions = 1 << 30;
 
-// Sets config.rope from a `rope_parameters` object, and raises config.max_positions to what YaRN reaches. The first
-// `turning_dims` of each head rotate.
-void read_rope(const Fields& parameters, int turning_dims, ModelConfig& config);
+struct RopeBasis {
+  int turning_dims;  // the first of each head
+  double default_theta;
+  int max_positions;
+};
+
+struct ScaledRope {
+  RopeConfig rope;
+  int max_positions;  // raised to what linear scaling or YaRN reaches
+};
+
+// Reads a `rope_parameters` object.
+ScaledRope read_rope(const Fields& parameters, const RopeBasis& basis);
 
 }  // namespace isobit

@@ -3,12 +3,16 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstring>
 #include <map>
+#include <optional>
 #include <string_view>
 #include <utility>
 
 #include "base/error.h"
+#include "base/sizes.h"
+#include "checkpoint/fp8_scales.h"
 #include "checkpoint/safetensors_file.h"
 #include "checkpoint/weights.h"
 
@@ -44,9 +48,31 @@ bool same_bytes(std::span<const std::byte> left, std::span<const std::byte> righ
   return same;
 }
 
+// Where a matrix lies in a tensor that holds all of a layer's experts, with gate above up.
+struct FusedPlace {
+  std::string name;
+  int expert = 0;
+  int parts = 1;
+  int part = 0;
+};
+
+std::optional<FusedPlace> fused_place(std::string_view name) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t at = name.find(kExperts);
+  if (at == std::string_view::npos) return std::nullopt;
+  FusedPlace place{.name = std::string(name.substr(0, at + kExperts.size()))};
+  std::from_chars(name.data() + place.name.size(), name.data() + name.size(), place.expert);
+  const bool is_down = name.ends_with("down_proj.weight");
+  place.name += is_down ? "down_proj" : "gate_up_proj";
+  place.parts = is_down ? 1 : 2;
+  place.part = name.ends_with("up_proj.weight") ? 1 : 0;
+  return place;
+}
+
 class SafetensorsWeights final : public Weights {
  public:
-  SafetensorsWeights(ModelFiles& files, ModelConfig& config) : folder_(files.folder()) {
+  SafetensorsWeights(ModelFiles& files, ModelConfig& config)
+      : folder_(files.folder()), quantization_(config.quantization), experts_(config.mixture.experts) {
     if (files.fetch(kSingleFile)) {
       const SafetensorsFile& file = open(files, kSingleFile);
       for (const auto& [name, entry] : file.entries()) add(file, name);
@@ -61,16 +87,21 @@ class SafetensorsWeights final : public Weights {
   }
 
   StoredTensor tensor(const std::string& name, std::vector<int64_t> shape) override {
-    const auto found = tensors_.find(name);
-    require(found != tensors_.end(), "the weights in {} have no tensor {}, which config.json calls for", folder_, name);
-    const auto [file, entry] = found->second;
-    const auto format = find_format(entry->dtype);
-    if (!format) {
-      fail("{}: {} has the type {:?}; use the model's BF16, F16 or F32 weights", file->path(), name, entry->dtype);
-    }
-    require(entry->shape == shape, "{}: {} has the shape {}, but config.json calls for {}", file->path(), name,
-            entry->shape, shape);
-    return {.name = name, .format = *format, .shape = std::move(shape), .bytes = entry->bytes};
+    const Slice slice = locate(name, shape);
+    const StoredTensor whole = stored(slice.name);
+    require(whole.shape == slice.shape, "{}: {} has the shape {}, but config.json calls for {}",
+            tensors_.at(slice.name).file->path(), slice.name, whole.shape, slice.shape);
+    const size_t bytes = stored_bytes(whole.format, checked_product(shape, name));
+    StoredTensor tensor{.name = name,
+                        .format = whole.format,
+                        .shape = std::move(shape),
+                        .bytes = whole.bytes.subspan(slice.index * bytes, bytes)};
+    if (const auto scales = scales_of(tensor, slice)) tensor.scales = scales->blank_grid();
+    return tensor;
+  }
+
+  void read(StoredTensor& tensor) override {
+    if (const auto scales = scales_of(tensor, locate(tensor.name, tensor.shape))) scales->read(tensor.scales);
   }
 
   void release(const StoredTensor& tensor) override { MappedFile::evict(tensor.bytes); }
@@ -80,6 +111,43 @@ class SafetensorsWeights final : public Weights {
     const SafetensorsFile* file;
     const SafetensorsFile::Entry* entry;
   };
+
+  // One of the equal parts of a stored tensor. Only fused experts have more than one.
+  struct Slice {
+    std::string name;
+    std::vector<int64_t> shape;
+    int index = 0;
+  };
+
+  Slice locate(const std::string& name, const std::vector<int64_t>& shape) const {
+    if (tensors_.contains(name)) return {name, shape};
+    const auto fused = fused_place(name);
+    require(fused && tensors_.contains(fused->name), "the weights in {} have no tensor {}, which config.json calls for",
+            folder_, name);
+    return {fused->name, {experts_, fused->parts * shape[0], shape[1]}, fused->expert * fused->parts + fused->part};
+  }
+
+  StoredTensor stored(const std::string& name) const {
+    const auto [file, entry] = tensors_.at(name);
+    const auto format = find_format(entry->dtype);
+    if (!format || block_values(*format) > 1) {
+      fail("{}: {} has the type {:?}; use the model's BF16, F16, F32 or FP8 (E4M3) weights, or a GGUF", file->path(),
+           name, entry->dtype);
+    }
+    return {.name = name, .format = *format, .shape = entry->shape, .bytes = entry->bytes};
+  }
+
+  std::optional<Fp8Scales> scales_of(const StoredTensor& tensor, const Slice& slice) const {
+    if (!std::holds_alternative<Fp8>(tensor.format) || tensor.shape.size() != 2) return std::nullopt;
+    for (const char* suffix : {"_scale_inv", "_scale"}) {
+      if (!tensors_.contains(slice.name + suffix)) continue;
+      return Fp8Scales(stored(slice.name + suffix), slice.shape,
+                       {.first = slice.index * tensor.shape[0], .count = tensor.shape[0]}, quantization_);
+    }
+    require(quantization_.scheme.empty(),
+            "the weights in {0} have no {1}_scale_inv or {1}_scale for the FP8 tensor {1}", folder_, slice.name);
+    return std::nullopt;
+  }
 
   const SafetensorsFile& open(ModelFiles& files, const std::string& name) {
     if (!files_.contains(name) && !files.fetch(name)) {
@@ -106,6 +174,8 @@ class SafetensorsWeights final : public Weights {
   }
 
   std::string folder_;
+  QuantizationConfig quantization_;
+  int experts_;
   std::map<std::string, SafetensorsFile> files_;
   std::map<std::string, Location> tensors_;
 };

@@ -9,14 +9,16 @@
 
 namespace isobit {
 
+// What a block keeps between steps: KV for a page of tokens, the same in a windowed layer, or a sequence's state.
+enum class StateKind : uint8_t { kPage, kWindowPage, kSlot };
+
 struct BlockNeeds {
   // Shared by all blocks, so the largest counts.
   int operand_columns = 0;
   int projected_columns = 0;
   size_t workspace_bytes = 0;
-  // The block's own state: for each page of tokens, or for each running sequence.
-  size_t page_bytes = 0;
-  size_t slot_bytes = 0;
+  StateKind state = StateKind::kSlot;
+  size_t state_bytes = 0;  // for each page or slot
   // Multiplications and additions for each key that a token attends to.
   int flops_per_key = 0;
 };
@@ -25,8 +27,11 @@ struct BlockNeeds {
 struct Pass {
   Backend& ops;
   const Step& step;
+  const Step& window_step;  // the same, with the windowed layers' page table
   Matrix residual;
   Matrix rotations;
+  Matrix window_rotations;
+  int32_t* chosen_experts;
   std::byte* normed_memory;
   std::byte* inner_memory;
   float* projected_memory;
@@ -48,8 +53,15 @@ struct Pass {
   // Where an op leaves the input of a block's last matmul.
   Operand inner(const Linear& consumer) const { return operand_for(consumer, inner_memory, step.rows); }
 
-  void add_to_residual(const Linear& linear) const {
-    ops.linear_add(inner(linear), *linear.weight, linear.bias, residual);
+  // residual += norm(linear(inner)). Most families have no such norm.
+  void add_to_residual(const Linear& linear, const Norm& norm = {}) const {
+    if (norm.scale == nullptr) {
+      ops.linear_add(inner(linear), *linear.weight, linear.bias, residual);
+      return;
+    }
+    const Matrix out{projected_memory, step.rows, residual.columns};
+    ops.linear(inner(linear), *linear.weight, linear.bias, out);
+    ops.add_normed(out, norm, residual);
   }
 
   static Operand operand_for(const Linear& consumer, std::byte* memory, int rows) {

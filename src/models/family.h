@@ -9,14 +9,16 @@ namespace isobit {
 
 struct Family {
   std::string_view name;  // transformers' model_type
-  float norm_offset = 0;  // 1 if norms store their scale less one
-  void (*add_layer)(const Scope& layer, LayerKind kind, Blocks& blocks);
+  void (*add_layer)(const Scope& layer, int index, Blocks& blocks);
 };
 
 extern const Family kLlama;
 extern const Family kQwen2;
 extern const Family kQwen3;
+extern const Family kQwen3Moe;
 extern const Family kQwen35;
+extern const Family kQwen35Moe;
+extern const Family kGemma3;
 
 // Fails with the list of families if there is none of this name.
 const Family& find_family(std::string_view name);

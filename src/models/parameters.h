@@ -1,5 +1,5 @@
-// A model's parameters. Matrices are declared first and loaded later, so that every name and shape, and the memory
-// needed, is known before any large read.
+// A model's parameters. They are declared first and loaded later, so that every name and shape, and the memory needed,
+// is known before any read.
 #pragma once
 
 #include <deque>
@@ -13,35 +13,49 @@
 
 namespace isobit {
 
+struct ModelOptions {
+  bool fp8_cache = false;
+};
+
 struct Linear {
   WeightSource source;
   std::unique_ptr<Weight> weight;  // once loaded
   const float* bias = nullptr;
 };
 
+struct Mlp {
+  const Linear* gate_up = nullptr;
+  const Linear* down = nullptr;
+};
+
 class Parameters {
  public:
   explicit Parameters(Backend& backend) : backend_(backend) {}
 
-  const Linear& declare(WeightSource source, const float* bias);
+  const Linear& declare(WeightSource source, const float* bias = nullptr);
+  // Will hold the parts' values end to end, plus `offset`.
+  const float* declare_floats(std::vector<StoredTensor> parts, float offset = 0);
   void load(Checkpoint& checkpoint);
 
-  template <typename T>
-  const T* upload(const std::vector<T>& values) {
-    return reinterpret_cast<const T*>(upload_bytes(std::as_bytes(std::span(values))));
-  }
+  const double* upload(const std::vector<double>& values);
 
-  // Of the matrices, as stored.
+  const std::deque<Linear>& linears() const { return linears_; }
+  // Of the matrices, in the back end's memory.
   size_t bytes() const;
   int64_t count() const;
   std::set<std::string_view> formats() const;
 
  private:
-  const std::byte* upload_bytes(std::span<const std::byte> bytes);
+  struct Floats {
+    std::vector<StoredTensor> parts;
+    float offset;
+    Buffer memory;
+  };
 
   Backend& backend_;
   std::deque<Linear> linears_;
-  std::vector<Buffer> vectors_;
+  std::vector<Floats> floats_;
+  std::vector<Buffer> uploads_;
 };
 
 size_t stored_bytes(const Linear& linear);
@@ -55,26 +69,30 @@ class Scope {
   };
   enum class Bias : bool { kAbsent, kPresent };
 
-  // `norm_offset` is added to the scale of each norm().
-  Scope(Checkpoint& checkpoint, Parameters& parameters, float norm_offset)
-      : checkpoint_(&checkpoint), parameters_(&parameters), norm_offset_(norm_offset) {}
+  Scope(Checkpoint& checkpoint, Parameters& parameters, const ModelOptions& options)
+      : checkpoint_(&checkpoint), parameters_(&parameters), options_(options) {}
 
   Scope operator/(const std::string& name) const;
   const ModelConfig& config() const { return checkpoint_->config(); }
+  const ModelOptions& options() const { return options_; }
 
   // One matmul for several modules that share an input.
   const Linear& linear(const std::vector<Part>& parts, int inputs, Bias bias = Bias::kAbsent) const;
-  const Linear& gate_up(const Part& gate, const Part& up, int inputs) const;
+  // The same, in float32 whatever the dtype.
+  const Linear& exact_linear(const std::vector<Part>& parts, int inputs) const;
+  Mlp mlp(int width) const;
+  // The MLPs named "0", "1" and so on.
+  Mlp experts(int count, int width) const;
   Norm norm(const std::string& name, int size) const;
   const float* floats(const std::string& name, std::vector<int64_t> shape) const;
 
  private:
-  std::vector<float> decode(const std::string& name, std::vector<int64_t> shape) const;
-  StoredTensor matrix(const Part& part, int inputs) const;
+  std::vector<StoredTensor> matrices(const std::vector<Part>& parts, int inputs) const;
+  Mlp declare_mlp(const std::vector<Scope>& scopes, int width, int experts) const;
 
   Checkpoint* checkpoint_;
   Parameters* parameters_;
-  float norm_offset_;
+  ModelOptions options_;
   std::string prefix_;
 };
 

@@ -1,7 +1,6 @@
 #include <fmt/ranges.h>
 
 #include <array>
-#include <map>
 #include <utility>
 
 #include "checkpoint/helpers.h"
@@ -13,14 +12,17 @@ using enum LayerKind;
 
 std::string describe(const ModelConfig& config) {
   std::string layers;
-  for (const LayerKind kind : config.layers) layers += kind == kAttention ? 'A' : 'D';
+  for (const LayerKind kind : config.layers) layers += "AWD"[static_cast<int>(kind)];
   const DeltaConfig& delta = config.delta;
-  return fmt::format("{} {} {} {} {} {} {}", config.family, layers,
+  const MixtureConfig& mixture = config.mixture;
+  return fmt::format("{} {} {} {} {} {} {} {} {} {}", config.family, layers,
                      std::array{config.vocab_size, config.hidden_size, config.intermediate_size, config.heads,
-                                config.kv_heads, config.head_dim, config.max_positions},
-                     std::array{config.tied_embeddings, config.attention_bias, config.mlp_bias},
+                                config.kv_heads, config.head_dim, config.max_positions, config.window},
+                     std::array{config.tied_embeddings, config.attention_bias, config.mlp_bias, mixture.renormalize},
                      std::array{delta.key_heads, delta.value_heads, delta.key_dim, delta.value_dim, delta.conv_taps},
-                     std::array<double, 2>{config.norm_epsilon, config.rope.amplitude}, config.rope.frequencies);
+                     std::array{mixture.experts, mixture.top_k, mixture.width, mixture.shared_width},
+                     std::array<double, 3>{config.norm_epsilon, config.rope.amplitude, config.score_scale},
+                     config.rope.frequencies, config.window_rope.frequencies, config.quantization.scheme);
 }
 
 ModelConfig built_in(std::string_view name, const std::string& overrides = "") {
@@ -43,16 +45,40 @@ class ConfigTest : public FolderTest {
 TEST_F(ConfigTest, BuiltInShapesEqualTheRealConfigs) {
   const auto models = std::filesystem::path(ISOBIT_SOURCE_DIR) / "../shared/models";
   if (!exists(models)) GTEST_SKIP() << "no folder ../shared";
-  const std::map<std::string, std::string> stand_ins{{"Qwen3-32B", "Qwen3-32B-FP8"},
-                                                     {"Llama-3.1-8B", "Meta-Llama-3.1-8B"}};
-  ASSERT_EQ(built_in_shapes().size(), 7);
-  for (const std::string_view name : built_in_shapes()) {
-    const std::string base(name.substr(name.find('/') + 1));
-    const auto folder = models / (stand_ins.contains(base) ? stand_ins.at(base) : base);
-    const auto real =
-        Checkpoint::open({.model = folder, .dummy = true, .config_overrides = R"({"quantization_config": null})"});
-    EXPECT_EQ(describe(built_in(name)), describe(real->config())) << name;
+  int compared = 0;
+  for (const std::string_view shape : built_in_shapes()) {
+    for (const std::string& name : {std::string(shape), std::string(shape) + "-FP8"}) {
+      const std::string base = name.substr(name.find('/') + 1);
+      const auto folder = models / (base == "Llama-3.1-8B" ? "Meta-" + base : base);
+      if (!exists(folder)) continue;
+      EXPECT_EQ(describe(built_in(name)), describe(Checkpoint::open({.model = folder, .dummy = true})->config()));
+      ++compared;
+    }
   }
+  EXPECT_EQ(compared, built_in_shapes().size() - 1) << "only Qwen3-30B-A3B has no config there";
+}
+
+TEST_F(ConfigTest, GemmaScalesOnlyItsGlobalLayers) {
+  const ModelConfig old_style = parse("gemma3_text", R"("head_dim": 4, "rope_theta": 900, "rope_local_base_freq": 25,
+      "rope_scaling": {"rope_type": "linear", "factor": 2})");
+  EXPECT_EQ(old_style.rope.frequencies, (std::vector{0.5, 0.5 / 30}));
+  EXPECT_EQ(old_style.window_rope.frequencies, (std::vector{1.0, 0.2}));
+  EXPECT_EQ(old_style.max_positions, 131072);
+  const std::string by_layer = R"("rope_parameters": {"sliding_attention": {"rope_theta": 25},
+      "full_attention": {"rope_theta": 900, "rope_type": "linear", "factor": 2}})";
+  EXPECT_EQ(describe(parse("gemma3_text", R"("head_dim": 4, )" + by_layer)), describe(old_style));
+  EXPECT_EQ(describe(parse("gemma3_text", R"("head_dim": 4)", "{" + by_layer + "}")), describe(old_style));
+  const ModelConfig unscaled = parse("gemma3_text", R"("head_dim": 4, )" + by_layer, R"({"rope_scaling": null})");
+  EXPECT_EQ(unscaled.rope.frequencies, (std::vector{1.0, 1.0 / 30}));
+  EXPECT_EQ(unscaled.window_rope.frequencies, old_style.window_rope.frequencies);
+}
+
+TEST_F(ConfigTest, SomeLayersOfAMixtureMayBeDense) {
+  const MixtureConfig mixture = parse("qwen3_moe", R"("num_hidden_layers": 6, "num_local_experts": 9,
+      "decoder_sparse_step": 2, "mlp_only_layers": [3])")
+                                    .mixture;
+  EXPECT_EQ(mixture.experts, 9);
+  EXPECT_EQ(mixture.dense_layers, (std::vector{0, 2, 3, 4}));
 }
 
 TEST_F(ConfigTest, MissingHeadSizesFollowTheFamily) {
@@ -150,14 +176,20 @@ TEST_F(ConfigTest, OverridingTheDepthCutsTheListOfLayers) {
 
 TEST_F(ConfigTest, RefusesWhatItCannotHonour) {
   const std::vector<std::pair<std::string, std::string>> cases{
-      {R"("quantization_config": {"quant_method": "awq"})", "quantized checkpoints"},
+      {R"("quantization_config": {"quant_method": "awq"})", R"(quantization "awq")"},
+      {R"("quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]})", "a multiple of 128"},
+      {R"("quantization_config": {"quant_method": "compressed-tensors",
+          "config_groups": {"a": {"weights": {"type": "int", "num_bits": 4}}}})",
+       "4-bit int"},
+      {R"("quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}})",
+       "transform_config"},
+      {R"("final_logit_softcapping": 30)", "final_logit_softcapping is not supported"},
       {R"("hidden_act": "gelu")", R"(activation "gelu")"},
       {R"("use_sliding_window": true)", "use_sliding_window is not supported"},
       {R"("is_causal": false)", "bidirectional"},
       {R"("rope_scaling": {"type": "dynamic", "factor": 2})", R"(rope type "dynamic")"},
       {R"("rope_scaling": {"type": "yarn"})", "needs the key factor"},
       {R"("rope_scaling": "yarn")", "rope_scaling must be an object"},
-      {R"("rope_parameters": {"full_attention": {}})", "by layer type"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is not supported"},
       {R"("head_dim": 7)", "must be even"},
       {R"("num_key_value_heads": 5)", "(32) must be a multiple of num_key_value_heads (5)"},

@@ -5,7 +5,7 @@
 namespace isobit {
 namespace {
 
-void add_layer(const Scope& layer, LayerKind /*kind*/, Blocks& blocks) {
+void add_layer(const Scope& layer, int /*index*/, Blocks& blocks) {
   blocks.push_back(self_attention(layer, {.qkv_bias = true}));
   blocks.push_back(gated_mlp(layer));
 }
