@@ -43,4 +43,9 @@ std::string read_text(const std::filesystem::path& path) {
   return std::string(text);
 }
 
+void refuse_lfs_pointer(std::string_view start, const std::filesystem::path& path) {
+  require(!start.starts_with("version https://git-lfs"),
+          "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path.string());
+}
+
 }  // namespace isobit

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace isobit {
 
@@ -26,5 +27,8 @@ class MappedFile {
 
 // The file's text, less any byte-order mark.
 std::string read_text(const std::filesystem::path& path);
+
+// Fails if `start`, the beginning of the file, shows that Git left a pointer in its place.
+void refuse_lfs_pointer(std::string_view start, const std::filesystem::path& path);
 
 }  // namespace isobit

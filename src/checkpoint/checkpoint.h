@@ -15,7 +15,9 @@
 namespace isobit {
 
 struct CheckpointSource {
-  std::string model;  // a folder, a GGUF file or a hub name; with `dummy`, also the name of a built-in shape
+  // A folder, a GGUF file or a hub name; with `dummy`, also the name of a built-in shape. Among the GGUF files of a
+  // folder or a hub name, an ending such as ":Q4_K_M" chooses.
+  std::string model;
   std::string revision = "main";
   bool dummy = false;            // random BF16 weights: only the config is read
   std::string config_overrides;  // a JSON object that is merged over config.json; may be empty
@@ -33,7 +35,6 @@ class Checkpoint {
   virtual const GenerationConfig& generation_config() const = 0;
   // What Tokenizer::load and ChatTemplate::load read: a folder or a GGUF file. Empty for a built-in shape.
   virtual const std::filesystem::path& text_source() const = 0;
-  const std::filesystem::path& folder() const { return text_source(); }
 
   // Names are transformers', less the text model's prefix: "embed_tokens.weight", "layers.0.mlp.up_proj.weight",
   // "norm.weight", "lm_head.weight". Reads no data. Fails if the tensor is missing or has another shape.
@@ -47,9 +48,6 @@ class Checkpoint {
 
 // As Checkpoint::text_source, for a model whose weights are not wanted.
 std::filesystem::path find_text_source(const std::string& model, const std::string& revision);
-inline std::filesystem::path tokenizer_folder(const std::string& model, const std::string& revision) {
-  return find_text_source(model, revision);
-}
 
 // Real models whose shapes are built in, by hub name, for benchmarks that download nothing.
 std::vector<std::string_view> built_in_shapes();

@@ -20,10 +20,13 @@ class LocalFolder final : public ModelFiles {
   const fs::path& folder() const override { return folder_; }
 
   // A broken link or a closed folder counts as a file, so that reading it tells the user what is wrong.
-  bool fetch(const std::string& name) override {
+  bool has(const std::string& name) override {
     std::error_code ignored;
     return fs::symlink_status(folder_ / name, ignored).type() != fs::file_type::not_found;
   }
+
+  bool fetch(const std::string& name) override { return has(name); }
+  std::vector<std::string> list() override { return list_folder(folder_); }
 
   [[noreturn]] void fail_for_lack_of(std::string_view what) const override {
     fail("the folder {} has no {}", folder_.string(), what);
@@ -37,11 +40,21 @@ class LocalFolder final : public ModelFiles {
 
 std::unique_ptr<ModelFiles> ModelFiles::open(const std::string& model, const std::string& revision) {
   std::error_code ignored;
-  const fs::file_status status = fs::status(model, ignored);
-  if (fs::is_directory(status)) return std::make_unique<LocalFolder>(model);
-  require(!fs::exists(status), "{} is a file; give the folder that holds config.json and the safetensors files", model);
+  if (fs::is_directory(model, ignored)) return std::make_unique<LocalFolder>(model);
   require(is_hub_name(model), "there is no folder {:?}, and a hub name has the form OWNER/NAME", model);
   return open_hub_files(model, revision.empty() ? "main" : revision);
+}
+
+std::vector<std::string> list_folder(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied, error);
+  for (; !error && entry != fs::end(entry); entry.increment(error)) {
+    if (entry.depth() > 0) entry.disable_recursion_pending();
+    std::error_code ignored;
+    if (!entry->is_directory(ignored)) names.push_back(entry->path().lexically_relative(folder));
+  }
+  return names;
 }
 
 bool stays_inside(std::string_view name) {
@@ -50,11 +63,6 @@ bool stays_inside(std::string_view name) {
   const auto is_control = [](unsigned char letter) { return std::iscntrl(letter) != 0; };
   return !name.empty() && path.is_relative() && std::ranges::all_of(path, is_plain) &&
          std::ranges::none_of(name, is_control);
-}
-
-void refuse_lfs_pointer(std::string_view start, const fs::path& path) {
-  require(!start.starts_with("version https://git-lfs"),
-          "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path.string());
 }
 
 }  // namespace isobit

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace isobit {
 
@@ -15,16 +16,19 @@ class ModelFiles {
   virtual ~ModelFiles() = default;
 
   virtual const std::filesystem::path& folder() const = 0;
+  virtual bool has(const std::string& name) = 0;
+  // The names of its files. If the hub does not list them, those in the cache.
+  virtual std::vector<std::string> list() = 0;
   // Brings the file into folder(). False if the model has no such file.
   virtual bool fetch(const std::string& name) = 0;
   // Says that the model lacks `what`, and why that may be.
   [[noreturn]] virtual void fail_for_lack_of(std::string_view what) const = 0;
 };
 
+// The files in a folder and in those directly below it, relative to it.
+std::vector<std::string> list_folder(const std::filesystem::path& folder);
+
 // Whether a name that came from outside is a relative path that cannot leave the folder it is joined to.
 bool stays_inside(std::string_view name);
-
-// Fails if `start`, the beginning of the file, shows that Git left a pointer in its place.
-void refuse_lfs_pointer(std::string_view start, const std::filesystem::path& path);
 
 }  // namespace isobit

@@ -9,6 +9,8 @@
 
 namespace isobit {
 
+class GgufModel;
+
 // As Checkpoint's methods of the same names.
 class Weights {
  public:
@@ -20,6 +22,8 @@ class Weights {
 
 // Unties the config's embeddings if the files hold an output head that differs from them, as transformers does.
 std::unique_ptr<Weights> open_safetensors(ModelFiles& files, ModelConfig& config);
+
+std::unique_ptr<Weights> open_gguf_weights(std::unique_ptr<GgufModel> model, const ModelConfig& config);
 
 std::unique_ptr<Weights> make_dummy_weights(const ModelConfig& config);
 

@@ -10,6 +10,7 @@
 #include "text/jinja/parser.h"
 #include "text/jinja/strings.h"
 #include "text/tokenizer_files.h"
+#include "text/tokenizer_gguf.h"
 #include "text/unicode.h"
 
 namespace isobit {
@@ -122,16 +123,20 @@ struct ChatTemplate::Programs {
   std::map<std::string, Program> by_name;
 };
 
-std::unique_ptr<ChatTemplate> ChatTemplate::load(const fs::path& folder, const fs::path& override_file) {
-  // An empty path would mean the working directory.
-  const Json config = folder.empty() ? Json::object() : read_tokenizer_config(folder);
+std::unique_ptr<ChatTemplate> ChatTemplate::load(const fs::path& source, const fs::path& override_file) {
   Strings sources;
-  if (!override_file.empty()) {
-    sources["default"] = read_text(override_file);
-  } else if (!folder.empty()) {
-    sources = find_sources(folder, config);
+  if (!override_file.empty()) sources["default"] = read_text(override_file);
+  Strings tokens;
+  if (fs::is_regular_file(source)) {
+    const GgufFile file(source);
+    tokens = read_gguf_named_tokens(file);
+    if (sources.empty()) sources = read_gguf_templates(file);
+  } else if (!source.empty()) {  // An empty path would mean the working directory.
+    const Json config = read_tokenizer_config(source);
+    tokens = named_tokens(config);
+    if (sources.empty()) sources = find_sources(source, config);
   }
-  return sources.empty() ? nullptr : std::make_unique<ChatTemplate>(sources, named_tokens(config));
+  return sources.empty() ? nullptr : std::make_unique<ChatTemplate>(sources, std::move(tokens));
 }
 
 ChatTemplate::ChatTemplate(const Strings& sources, Strings special_tokens)

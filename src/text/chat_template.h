@@ -14,9 +14,9 @@ class ChatTemplate {
  public:
   using Strings = std::map<std::string, std::string>;
 
-  // Reads the first there is of `override_file`, chat_template.jinja, chat_template.json and tokenizer_config.json.
-  // Null if there is none.
-  static std::unique_ptr<ChatTemplate> load(const std::filesystem::path& folder,
+  // Reads `override_file`, or else `source`: a GGUF file, or a folder's first of chat_template.jinja,
+  // chat_template.json and tokenizer_config.json. Null if there is none.
+  static std::unique_ptr<ChatTemplate> load(const std::filesystem::path& source,
                                             const std::filesystem::path& override_file = {});
 
   // `sources` holds Jinja by name: "default", and "tool_use" if requests with tools have their own. `special_tokens`

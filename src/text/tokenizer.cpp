@@ -5,6 +5,7 @@
 #include "text/bpe/merger.h"
 #include "text/bpe/spelling.h"
 #include "text/bpe/text_pipeline.h"
+#include "text/tokenizer_gguf.h"
 #include "text/tokenizer_json.h"
 #include "text/unicode.h"
 
@@ -57,12 +58,14 @@ class Tokenizer::Encoder {
   std::vector<int32_t> suffix_ids_;
 };
 
-std::unique_ptr<Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
-  if (folder.empty() || !std::filesystem::exists(folder / "tokenizer.json")) return nullptr;
+std::unique_ptr<Tokenizer> Tokenizer::load(const std::filesystem::path& source) {
+  const bool is_gguf = std::filesystem::is_regular_file(source);
+  const std::optional<TokenizerSpec> gguf = is_gguf ? read_gguf_tokenizer(GgufFile(source)) : std::nullopt;
+  if (!gguf && (source.empty() || !std::filesystem::exists(source / "tokenizer.json"))) return nullptr;
   try {
-    return std::make_unique<Tokenizer>(read_tokenizer_json(folder));
+    return gguf ? std::make_unique<Tokenizer>(*gguf) : std::make_unique<Tokenizer>(read_tokenizer_json(source));
   } catch (const Error& error) {
-    fail("cannot load the tokenizer in {}: {}", folder.string(), error.what());
+    fail("cannot load the tokenizer in {}: {}", source.string(), error.what());
   }
 }
 

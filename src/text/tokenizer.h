@@ -17,8 +17,8 @@ struct TokenizerSpec;
 
 class Tokenizer {
  public:
-  // Reads tokenizer.json and tokenizer_config.json. Null if the folder has no tokenizer.json.
-  static std::unique_ptr<Tokenizer> load(const std::filesystem::path& folder);
+  // Reads a GGUF file, or a folder's tokenizer.json and tokenizer_config.json. Null if there is no tokenizer.
+  static std::unique_ptr<Tokenizer> load(const std::filesystem::path& source);
 
   explicit Tokenizer(const TokenizerSpec& spec);
   ~Tokenizer();

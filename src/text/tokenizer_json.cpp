@@ -16,8 +16,6 @@ namespace {
 using Kind = TextStep::Kind;
 using Match = TextStep::Match;
 
-constexpr const char* kGpt2Pattern = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-
 // Null if absent.
 const Json& field(const Json& object, const char* name) {
   static const Json absent;

@@ -13,6 +13,8 @@ namespace isobit {
 // How SentencePiece writes a space: U+2581.
 constexpr std::string_view kSpaceMark = "\xE2\x96\x81";
 
+constexpr const char* kGpt2Pattern = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 // One change to a piece of text on its way to the merges.
 struct TextStep {
   enum class Kind {
@@ -48,6 +50,7 @@ struct AddedToken {
 struct TokenizerSpec {
   std::vector<std::string> vocabulary;                      // By id, and empty for a spare id.
   std::vector<std::pair<std::string, std::string>> merges;  // The first has the highest priority.
+  std::vector<int32_t> merge_ranks;                         // Set if merges can tie, and then the leftmost wins.
   std::vector<AddedToken> added_tokens;
 
   // Tokens are written in GPT-2's alphabet of one character per byte. If not, they are plain text and kSpaceMark.

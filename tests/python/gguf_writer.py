@@ -182,8 +182,8 @@ def convert(folder, types="F32", fuse_experts=False):
 def write_gguf(folder, path, types="F32", metadata=None, fuse_experts=False):
     """Returns every tensor of the folder, under its name there, as the float32 values that the file holds.
 
-    `types` is a type, Q4_K_M, Q5_K_M, or a function from a matrix's GGUF name and shape to a type. The folder's tokenizer
-    goes into the file, if it has one. `metadata` replaces keys.
+    `types` is a type, Q4_K_M, Q5_K_M, or a function from a matrix's GGUF name and shape to a type. The folder's
+    tokenizer goes into the file, if it has one. `metadata` replaces keys.
     """
     (architecture, keys, tensors), weights = convert(folder, types, fuse_experts)
     save_gguf(path, architecture, keys | (metadata or {}), tensors)

@@ -1,7 +1,8 @@
 """A hub on 127.0.0.1 that serves the /resolve/ route as the real one does: small files after a redirect within the
-hub, and weights after a redirect to storage, which here is a second port."""
+hub, and weights after a redirect to storage, which here is a second port. It also lists a model's files."""
 
 import hashlib
+import json
 import re
 import threading
 from contextlib import ExitStack, contextmanager
@@ -37,10 +38,11 @@ class MockHub:
     forged_headers: dict = field(default_factory=dict)
     cuts: list = field(default_factory=list)  # for the first downloads from storage, the bytes sent before hanging up
     obeys_ranges: bool = True
+    lists_files: bool = True  # some mirrors do not
     stored_instead: bytes | None = None
 
     def publish(self, folder, revision="main"):
-        files = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in sorted(folder.rglob("*.*"))}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.commits[commit] = files
         self.refs[revision] = commit
@@ -64,6 +66,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, role = self.server.hub, self.server.role
+        if hub.lists_files and (listing := re.fullmatch(f"/api/models/{MODEL}/revision/(.+)", self.path)):
+            return self.send_listing(hub, listing[1])
         route = re.fullmatch(r"(/direct)?/(.+)/resolve/([^/]+)/(.+)", self.path)
         if not route:
             return self.answer(404)
@@ -87,6 +91,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.do_GET()
 
+    def send_listing(self, hub, commit):
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.answer(401)
+        siblings = [{"rfilename": name} for name in hub.commits[commit]]
+        return self.answer(200, body=json.dumps({"id": MODEL, "sha": commit, "siblings": siblings}).encode())
+
     def send_file(self, hub, commit, name, direct):
         headers = {"X-Repo-Commit": commit}
         if (data := hub.commits[commit].get(name)) is None:
@@ -94,7 +104,7 @@ class Handler(BaseHTTPRequestHandler):
         if direct:
             return self.answer(200, headers | {"ETag": f'W/"{etag_of(data)}"'} | hub.forged_headers, data)
         headers["X-Linked-Etag"] = f'"{etag_of(data)}"'
-        if name.endswith(".safetensors"):
+        if name.endswith((".safetensors", ".gguf")):
             return self.answer(302, headers | {"X-Linked-Size": len(data), "Location": hub.storage_address + self.path})
         return self.answer(307, headers | {"Location": "/direct" + self.path}, b"Temporary Redirect")
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, scan_cache_dir, try_to_load_from_cache
 
+from gguf_writer import convert, save_gguf
 from loading import BRIEFLY, load, refusal
 from mock_hub import MODEL, etag_of, mock_hub
 from program import REAL_MODEL, command, environment
@@ -265,3 +266,53 @@ def test_a_real_download_equals_huggingface_hubs(real_model, tmp_path):
     for name in [WEIGHTS, "config.json", "tokenizer.json", "tokenizer_config.json"]:
         ours = Path(hf_hub_download(REAL_MODEL, name, cache_dir=tmp_path, local_files_only=True))
         assert etag_of(ours.read_bytes()) == etag_of((real_model / name).read_bytes())
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny_model, tmp_path):
+    """A repository as Unsloth lays one out. Only the files that a test should choose are real."""
+    folder = tmp_path / "repository"
+    (folder / "Q8_0").mkdir(parents=True)
+    shutil.copy(tiny_model("qwen3") / "config.json", folder)
+    contents, _ = convert(tiny_model("qwen3"), "F16")
+    save_gguf(folder / "tiny-Q4_K_M.gguf", *contents)
+    save_gguf(folder / "Q8_0/tiny-Q8_0.gguf", *contents, split_max_tensors=20)
+    for name in ("tiny-UD-Q4_K_M", "tiny-Q4_K_S", "tiny-BF16", "mmproj-F16", "imatrix_unsloth"):
+        (folder / f"{name}.gguf").write_text(name)
+    hub.publish(folder)
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        ("q4_k_m", {"tiny-Q4_K_M.gguf"}),
+        ("tiny-Q4_K_M.gguf", {"tiny-Q4_K_M.gguf"}),
+        ("Q8_0", {"Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf"}),
+    ],
+)
+def test_a_tag_downloads_its_gguf_files_alone_and_then_works_offline(gguf_hub, env, cache, tag, files):
+    load(f"{MODEL}:{tag}", env=env)
+    assert gguf_hub.downloads() == files
+    assert all(cached(cache, name).startswith(b"GGUF") for name in files)
+    load(f"{MODEL}:{tag}", env=env | {"HF_HUB_OFFLINE": 1})
+    gguf_hub.lists_files = False
+    load(f"{MODEL}:{tag}", env=env)
+
+
+def test_a_missing_or_wrong_tag_shows_the_choices(gguf_hub, env):
+    for name, cause in {MODEL: "several GGUF files", f"{MODEL}:F16": 'no GGUF file for "F16"'}.items():
+        error = refusal(name, env=env)
+        assert cause in error
+        assert "tiny-Q4_K_M.gguf" in error
+        assert "mmproj" not in error
+    gguf_hub.lists_files = False
+    assert "cannot be listed (HTTP status 404)" in refusal(f"{MODEL}:Q4_K_M", env=env)
+    assert not gguf_hub.downloads()
+
+
+def test_a_listed_name_cannot_leave_the_cache(gguf_hub, env):
+    files = gguf_hub.commits[gguf_hub.refs["main"]]
+    files["../../tiny-Q6_K.gguf"] = files["tiny-Q4_K_M.gguf"]
+    assert 'no GGUF file for "Q6_K"' in refusal(f"{MODEL}:Q6_K", env=env)
+    assert not gguf_hub.downloads()

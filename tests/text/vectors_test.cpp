@@ -1,10 +1,7 @@
 // Real tokenizers against the outputs of tokenizers and llama.cpp.
 #include <cstdlib>
-#include <cstring>
 #include <iterator>
-#include <map>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <sstream>
 
 #include "base/files.h"
@@ -143,43 +140,12 @@ TEST_F(Vectors, Qwen35) {
   }
 }
 
-// Llama 2 is at hand as a GGUF file, which has scores in place of merges.
-TokenizerSpec rebuild_llama2() {
-  const std::string file = read_vectors("ggml-vocab-llama-spm.gguf");
-  size_t at = 0;
-  const auto read = [&](auto value) {
-    std::memcpy(&value, file.data() + std::exchange(at, at + sizeof(value)), sizeof(value));
-    return value;
-  };
-  const auto open_array = [&](std::string_view key) {
-    at = file.find(key) + key.size() + 2 * sizeof(uint32_t);
-    return read(uint64_t{});
-  };
-
-  const std::string mark(kSpaceMark);
-  TokenizerSpec spec{.byte_fallback = true};
-  spec.normalizers = {{.kind = TextStep::Kind::kPrepend, .text = mark},
-                      {.kind = TextStep::Kind::kReplace, .pattern = " ", .text = mark}};
-  spec.vocabulary.resize(open_array("tokenizer.ggml.tokens"));
-  for (std::string& token : spec.vocabulary) {
-    const uint64_t length = read(uint64_t{});
-    token = file.substr(std::exchange(at, at + length), length);
-  }
-  const std::set<std::string> known(spec.vocabulary.begin(), spec.vocabulary.end());
-  std::multimap<float, std::pair<std::string, std::string>> merges;
-  open_array("tokenizer.ggml.scores");
-  for (const std::string& token : spec.vocabulary) {
-    const float cost = -read(float{});
-    for (size_t cut = 1; cut < token.size(); ++cut) {
-      const std::pair halves(token.substr(0, cut), token.substr(cut));
-      if (known.contains(halves.first) && known.contains(halves.second)) merges.emplace(cost, halves);
-    }
-  }
-  for (const auto& [cost, halves] : merges) spec.merges.push_back(halves);
-  return spec;
+TEST_F(Vectors, Llama2FromGguf) {
+  const auto tokenizer = Tokenizer::load(kShared / "tokenizers" / "vectors" / "ggml-vocab-llama-spm.gguf");
+  expect_llama_cpp_ids(*tokenizer, "ggml-vocab-llama-spm.gguf");
+  EXPECT_EQ(tokenizer->encode("Hello</s>", true), (Ids{1, 15043, 2}));
+  EXPECT_EQ(tokenizer->decode(Ids{15043, 3186, 13}), "Hello world\n");
 }
-
-TEST_F(Vectors, Llama2) { expect_llama_cpp_ids(Tokenizer(rebuild_llama2()), "ggml-vocab-llama-spm.gguf"); }
 
 }  // namespace
 }  // namespace isobit

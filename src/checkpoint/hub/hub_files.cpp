@@ -1,15 +1,18 @@
-// Decides, for each file of a hub model, between the cache and the hub. It uses the /resolve/ route alone, which
-// mirrors serve too.
+// Decides, for each file of a hub model, between the cache and the hub. Only the search for GGUF files needs more
+// than the /resolve/ route, which mirrors serve too.
 #include "checkpoint/hub/hub_files.h"
 
 #include <algorithm>
 #include <cctype>
 #include <chrono>
+#include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <thread>
 #include <utility>
 
 #include "base/error.h"
+#include "checkpoint/fields.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/http.h"
 #include "checkpoint/hub/progress.h"
@@ -20,8 +23,29 @@ namespace {
 
 constexpr int kAttempts = 5;
 constexpr uint64_t kLeastBytesWithProgress = 1 << 20;
+constexpr size_t kMaxListingBytes = 16 << 20;
 
 void back_off(int failures) { std::this_thread::sleep_for(std::chrono::milliseconds(125 << failures)); }
+
+template <typename Request>
+HubReply retry(int attempts, const Request& request) {
+  for (int attempt = 1;; ++attempt) {
+    HubReply reply = request();
+    if (!reply.may_pass || attempt == attempts) return reply;
+    back_off(attempt);
+  }
+}
+
+std::vector<std::string> read_listing(std::string_view text) {
+  const Json answer = parse_json(text, "the answer");
+  require(answer.contains("siblings"), "the answer holds no list");
+  std::vector<std::string> names;
+  for (const Json& entry : answer["siblings"]) {
+    const std::string name = Fields(entry, "the list").text("rfilename").value_or("");
+    if (stays_inside(name)) names.push_back(name);
+  }
+  return names;
+}
 
 bool is_name_part(std::string_view part) {
   const auto is_word = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
@@ -45,24 +69,56 @@ class HubFiles final : public ModelFiles {
 
   const std::filesystem::path& folder() const override { return folder_; }
 
+  bool has(const std::string& name) override { return cache_.has_file(commit_, name) || find_on_hub(name) != nullptr; }
+
+  std::vector<std::string> list() override {
+    if (!why_offline_.empty()) return list_folder(folder_);
+    try {
+      return list_on_hub();
+    } catch (const Error& error) {
+      why_unlisted_ = fmt::format("; its files cannot be listed ({})", error.what());
+      return list_folder(folder_);
+    }
+  }
+
   bool fetch(const std::string& name) override {
     if (cache_.has_file(commit_, name)) return true;
-    if (!why_offline_.empty() || cache_.knows_absent(commit_, name)) return false;
-    const HubReply file = ask(commit_, name, kAttempts);
-    // Mirrors answer a plain 404, which is too weak to remember.
-    if (file.error_code == "EntryNotFound") cache_.record_absent(commit_, name);
-    if (file.error_code == "EntryNotFound" || (file.status == 404 && file.error_code.empty())) return false;
-    if (!file.problem.empty()) fail_to_download(name, file.problem);
-    cache_.add_file(commit_, name, file.etag, [&](PartialBlob& partial) { download(name, file.size, partial); });
+    const HubReply* file = find_on_hub(name);
+    if (file == nullptr) return false;
+    cache_.add_file(commit_, name, file->etag, [&](PartialBlob& partial) { download(name, file->size, partial); });
     return true;
   }
 
   [[noreturn]] void fail_for_lack_of(std::string_view what) const override {
-    if (why_offline_.empty()) fail("{} on the hub has no {}", model_, what);
+    if (why_offline_.empty()) fail("{} on the hub has no {}{}", model_, what, why_unlisted_);
     fail("the cached copy of {} has no {}, and {}", model_, what, why_offline_);
   }
 
  private:
+  const HubReply* find_on_hub(const std::string& name) {
+    if (const auto known = found_.find(name); known != found_.end()) return &known->second;
+    if (!why_offline_.empty() || cache_.knows_absent(commit_, name)) return nullptr;
+    const HubReply file = ask(commit_, name, kAttempts);
+    // Mirrors answer a plain 404, which is too weak to remember.
+    if (file.error_code == "EntryNotFound") cache_.record_absent(commit_, name);
+    if (file.error_code == "EntryNotFound" || (file.status == 404 && file.error_code.empty())) return nullptr;
+    if (!file.problem.empty()) fail_to_download(name, file.problem);
+    return &(found_[name] = file);
+  }
+
+  std::vector<std::string> list_on_hub() {
+    std::string text;
+    const auto store = [&](uint64_t /*offset*/, std::string_view bytes) {
+      require(text.append(bytes).size() <= kMaxListingBytes, "the list is too long");
+    };
+    const HubReply reply = retry(kAttempts, [&] {
+      text.clear();
+      return connection_.get(fmt::format("/api/models/{}/revision/{}", model_, commit_), 0, store);
+    });
+    require(reply.problem.empty(), "{}", reply.problem);
+    return read_listing(text);
+  }
+
   std::string resolve_revision() {
     const std::optional<std::string> cached = cache_.find_commit(revision_);
     if (settings_.offline) {
@@ -109,11 +165,7 @@ class HubFiles final : public ModelFiles {
   }
 
   HubReply ask(const std::string& revision, const std::string& name, int attempts) {
-    for (int attempt = 1;; ++attempt) {
-      HubReply reply = connection_.head(path_of(revision, name));
-      if (!reply.may_pass || attempt == attempts) return reply;
-      back_off(attempt);
-    }
+    return retry(attempts, [&] { return connection_.head(path_of(revision, name)); });
   }
 
   void download(const std::string& name, std::optional<uint64_t> size, PartialBlob& partial) {
@@ -158,6 +210,8 @@ class HubFiles final : public ModelFiles {
   std::string commit_;
   std::filesystem::path folder_;
   std::string why_offline_;  // empty while the hub is in use
+  std::string why_unlisted_;
+  std::map<std::string, HubReply> found_;
 };
 
 }  // namespace

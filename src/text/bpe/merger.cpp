@@ -37,16 +37,16 @@ Merger::Merger(const TokenizerSpec& spec)
     byte_ids_[byte] = byte_level_ ? find(byte_level_letter(byte)) : fallback;
   }
 
-  ranks_.reserve(spec.merges.size());
+  merges_.reserve(spec.merges.size());
   std::string joined;
-  for (const auto& [left, right] : spec.merges) {
+  for (int32_t i = 0; i < std::ssize(spec.merges); ++i) {
+    const auto& [left, right] = spec.merges[i];
     const int32_t left_id = find(left);
     const int32_t right_id = find(right);
     const int32_t merged_id = find(joined.assign(left).append(right));
     require(left_id != kNone && right_id != kNone && merged_id != kNone,
-            "the merge of '{}' and '{}' needs a token that is not in the vocabulary", left, right);
-    ranks_[pack(left_id, right_id)] = merged_ids_.size();
-    merged_ids_.push_back(merged_id);
+            "the merge of {:?} and {:?} needs a token that is not in the vocabulary", left, right);
+    merges_[pack(left_id, right_id)] = {.rank = spec.merge_ranks.empty() ? i : spec.merge_ranks[i], .id = merged_id};
     seams_[static_cast<uint8_t>(left.back())].set(static_cast<uint8_t>(right.front()));
   }
 }
@@ -103,10 +103,11 @@ void Merger::merge(std::span<int32_t> symbols, Scratch& scratch, std::vector<int
   auto& links = scratch.links;
   auto& queue = scratch.queue;
   const auto offer = [&](int32_t at) {
-    const auto rank = links[at].next < count ? ranks_.find(pack(symbols[at], symbols[links[at].next])) : ranks_.end();
-    links[at].rank = rank == ranks_.end() ? kNone : rank->second;
-    if (links[at].rank == kNone) return;
-    queue.push_back(pack(links[at].rank, at));
+    Scratch::Link& link = links[at];
+    const auto found = link.next < count ? merges_.find(pack(symbols[at], symbols[link.next])) : merges_.end();
+    link.merge = found == merges_.end() ? Merge{.rank = kNone} : found->second;
+    if (link.merge.rank == kNone) return;
+    queue.push_back(pack(link.merge.rank, at));
     std::ranges::push_heap(queue, std::greater());
   };
 
@@ -121,9 +122,9 @@ void Merger::merge(std::span<int32_t> symbols, Scratch& scratch, std::vector<int
     const auto at = static_cast<int32_t>(queue.back());
     queue.pop_back();
     Scratch::Link& link = links[at];
-    if (link.rank != rank) continue;
-    symbols[at] = merged_ids_[rank];
-    links[link.next].rank = kNone;
+    if (link.merge.rank != rank) continue;
+    symbols[at] = link.merge.id;
+    links[link.next].merge.rank = kNone;
     link.next = links[link.next].next;
     if (link.next < count) links[link.next].previous = at;
     if (link.previous >= 0) offer(link.previous);

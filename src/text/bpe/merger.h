@@ -16,12 +16,17 @@ namespace isobit {
 
 class Merger {
  public:
+  struct Merge {
+    int32_t rank;
+    int32_t id;  // Of the result.
+  };
+
   // One thread's buffers, kept from word to word.
   struct Scratch {
     struct Link {
       int32_t previous;
       int32_t next;
-      int32_t rank;  // Of the merge with the next symbol.
+      Merge merge;  // With the next symbol.
     };
 
     std::string spelling;
@@ -56,8 +61,7 @@ class Merger {
 
   std::vector<char> spellings_;  // What the keys of ids_ point into.
   boost::unordered_flat_map<std::string_view, int32_t> ids_;
-  boost::unordered_flat_map<uint64_t, int32_t> ranks_;  // By a pair of ids.
-  std::vector<int32_t> merged_ids_;                     // By rank.
+  boost::unordered_flat_map<uint64_t, Merge> merges_;  // By a pair of ids.
 
   // The pairs of bytes that some merge brings together. SentencePiece hands over a whole text as one word, and it is
   // much faster to merge it in the short runs between the other pairs.
