@@ -4,16 +4,16 @@ Even a float64 model of transformers computes its norms, rope, softmax and delta
 each place, the oracle turns every request for float32 into one for float64, and fails if an op still gives less.
 """
 
-from contextlib import contextmanager, nullcontext
+import json
+import re
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
-
-from random_models import model_class
 
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cudnn.allow_tf32 = False
@@ -53,32 +53,97 @@ def true_float64():
         torch.set_default_dtype(torch.float32)
 
 
-class Transformers:
-    """A checkpoint in one dtype. In float64 it is the oracle."""
+def short_name(name):
+    """A tensor's name without the prefixes that wrappers give the text model."""
+    return re.sub(r"^(model\.|language_model\.)+", "", name)
 
-    def __init__(self, folder, dtype, device="cpu"):
+
+def text_config(folder):
+    saved = json.loads((folder / "config.json").read_text())
+    return saved.get("text_config", saved)
+
+
+def read_weights(folder, device="cpu"):
+    return {
+        short_name(name): tensor
+        for file in sorted(folder.glob("*.safetensors"))
+        for name, tensor in load_file(file, device).items()
+    }
+
+
+def matrices_of(name, parameter, stored):
+    """Yields the stored names that make up a parameter, each with its part. transformers always fuses experts."""
+    if name in stored or ".experts." not in name:
+        yield name, parameter
+        return
+    owner, _, fused = name.rpartition(".")
+    parts = fused.removesuffix("_proj").split("_")
+    for expert, matrix in enumerate(parameter):
+        for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+            yield f"{owner}.{expert}.{part}_proj.weight", rows
+
+
+class Transformers:
+    """A checkpoint's text model in one dtype. In float64 it is the oracle.
+
+    `weights` stands in for the folder's tensors, by short name, and `overrides` changes its config.
+    """
+
+    def __init__(self, folder, dtype, device="cpu", weights=None, overrides=None):
         is_oracle = dtype == "float64"
         self.arithmetic = true_float64 if is_oracle else nullcontext
-        config = AutoConfig.from_pretrained(folder)
+        self.rounding = nullcontext()  # see roundings.py
+        config = AutoConfig.for_model(**text_config(folder) | (overrides or {}))
         # from_pretrained would have to convert the weights under the trap, and on the host.
         with self.arithmetic(), torch.device(device), no_init_weights():
-            self.model = model_class(config).from_config(
-                config, dtype=getattr(torch, dtype), attn_implementation="eager" if is_oracle else "sdpa"
+            self.model = AutoModelForCausalLM.from_config(
+                config,
+                dtype=getattr(torch, dtype),
+                attn_implementation="eager" if is_oracle else "sdpa",
+                experts_implementation="eager",
             )
-        self.model.eval().tie_weights()
-        parameters = dict(self.model.requires_grad_(False).named_parameters())
-        for file in folder.glob("*.safetensors"):
-            for name, tensor in load_file(file, device).items():
-                parameters.pop(name).copy_(tensor)
-        assert not parameters, f"not in the checkpoint: {list(parameters)}"
+        self.model.eval().requires_grad_(False).tie_weights()
+        weights = read_weights(folder, device) if weights is None else weights
+        self.tensors = {}
+        for name, parameter in self.model.named_parameters():
+            self.tensors |= matrices_of(short_name(name), parameter, weights)
+        for name, tensor in self.tensors.items():
+            tensor.copy_(weights[name])
+        self.routers = [module for name, module in self.model.named_modules() if name.endswith("mlp.gate")]
+
+    def run(self, ids, routing=None):
+        """Returns logprobs, where row i is for the token after ids[i], and router logits as [token][layer][expert].
+
+        `routing` has the experts to take, as [token][layer][top_k], in place of the model's own choice.
+        """
+        router_logits = []
+
+        def route(router, _inputs, output):
+            logits = output[0]
+            router_logits.append(logits)
+            if routing is None:
+                return output
+            chosen = routing[:, len(router_logits) - 1].to(logits.device)
+            shares = logits.softmax(-1, dtype=torch.float32).gather(1, chosen)
+            if getattr(router, "norm_topk_prob", True):
+                shares /= shares.sum(-1, keepdim=True)
+            return logits, shares.to(logits.dtype), chosen
+
+        with ExitStack() as hooks, self.arithmetic(), self.rounding:
+            for router in self.routers:
+                hooks.enter_context(router.register_forward_hook(route))
+            logits = self.model(torch.tensor([ids], device=self.model.device), use_cache=False).logits[0]
+            return logits.float().log_softmax(-1), torch.stack(
+                router_logits, 1
+            ).double().cpu() if self.routers else None
 
     def distributions(self, ids):
-        """Row i has the logprob of every token as the one after ids[i]."""
-        with self.arithmetic():
-            logits = self.model(torch.tensor([ids], device=self.model.device), use_cache=False).logits[0]
-            return logits.float().log_softmax(-1)
+        return self.run(ids)[0]
 
     def score(self, ids):
         """The logprobs of all the tokens but the first."""
-        rows = self.distributions(ids[:-1])
-        return rows[range(len(rows)), ids[1:]].double().cpu()
+        return picked(self.distributions(ids[:-1]), ids[1:])
+
+
+def picked(rows, ids):
+    return rows[range(len(rows)), ids].double().cpu()

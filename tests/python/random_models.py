@@ -28,12 +28,14 @@ def random_tensor(name, shape, config, generator):
     if name.endswith("bias"):
         return normal(0.3)
     if "norm" in name:
-        stores_offset = config.model_type == "qwen3_5" and "linear_attn" not in name
+        stores_offset = config.model_type.startswith(("qwen3_5", "gemma3")) and "linear_attn" not in name
         scale = 1.5 if "q_norm" in name else 1.0  # sharpens attention
+        if config.model_type.startswith("gemma3") and ".post_" in name:
+            return normal(1.5, 5)  # or the scaled embedding would drown the blocks, and each token predict itself
         return normal(0.25, scale - stores_offset)
     # Unit gain keeps activations near one. The logits get a deviation of 2.5, and queries are sharpened as above.
     gain = 2.5 if "embed_tokens" in name or "lm_head" in name else 1.5 if "q_proj" in name else 1.0
-    return normal(gain / math.sqrt(math.prod(shape[1:])))
+    return normal(gain / math.sqrt(shape[-1]))
 
 
 def save_random_model(recipe, folder, device="cpu"):
@@ -50,5 +52,5 @@ def save_random_model(recipe, folder, device="cpu"):
     }
     model.load_state_dict(weights, assign=True, strict=False)
     model.tie_weights()
-    model.save_pretrained(folder, max_shard_size=recipe.shard_size)
+    model.save_pretrained(folder, max_shard_size=recipe.shard_size, save_original_format=not recipe.fused_experts)
     return folder

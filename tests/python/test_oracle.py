@@ -13,7 +13,9 @@ from tiny_models import TINY_MODELS, VOCAB_SIZE
 
 
 def load_as_usual(folder, dtype):
-    return model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
+    return model_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    )
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)

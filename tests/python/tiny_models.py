@@ -1,6 +1,6 @@
 """Small models of each family. No size is a multiple of a tile, and each model is stored in a different way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -8,17 +8,35 @@ class Recipe:
     config: dict
     stored_as: str
     shard_size: str = "50GB"
+    fused_experts: bool = False
 
 
-def qwen3_5_config(tied, **text):
+def qwen3_5_config(tied, model_type="qwen3_5", **text):
     """A multimodal checkpoint, as released, with the smallest of vision towers."""
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "num_position_embeddings": 4}
     return {
-        "model_type": "qwen3_5",
+        "model_type": model_type,
         "tie_word_embeddings": tied,
         "text_config": text | {"tie_word_embeddings": tied},
         "vision_config": vision | {"patch_size": 2, "out_hidden_size": text["hidden_size"]},
     }
+
+
+def gemma3_config(**text):
+    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    return {
+        "model_type": "gemma3",
+        "mm_tokens_per_image": 4,
+        "text_config": text,
+        "vision_config": vision | {"image_size": 4, "patch_size": 2, "vision_use_head": False},
+    }
+
+
+def changed(recipe, **keys):
+    """The recipe with other keys in its text model."""
+    config = recipe.config
+    nested = {"text_config": config["text_config"] | keys} if "text_config" in config else keys
+    return replace(recipe, config=config | nested)
 
 
 VOCAB_SIZE = 1003
@@ -126,5 +144,75 @@ TINY_MODELS = {
         ),
         stored_as="bfloat16",
         shard_size="400KB",
+    ),
+    "qwen3_moe": Recipe(
+        COMMON
+        | {
+            "model_type": "qwen3_moe",
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+            "hidden_size": 132,
+            "intermediate_size": 70,
+            "moe_intermediate_size": 50,
+            "num_experts": 7,
+            "num_experts_per_tok": 3,
+            "norm_topk_prob": False,
+            "num_attention_heads": 3,
+            "num_key_value_heads": 1,
+            "head_dim": 32,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+        },
+        stored_as="bfloat16",
+    ),
+    "qwen3_5_moe": Recipe(
+        qwen3_5_config(
+            tied=False,
+            model_type="qwen3_5_moe",
+            **COMMON,
+            num_hidden_layers=2,
+            layer_types=["linear_attention", "full_attention"],
+            hidden_size=130,
+            moe_intermediate_size=136,
+            shared_expert_intermediate_size=45,
+            num_experts=5,
+            num_experts_per_tok=2,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            head_dim=64,
+            linear_num_key_heads=2,
+            linear_num_value_heads=4,
+            linear_key_head_dim=16,
+            linear_value_head_dim=32,
+            rope_parameters={
+                "rope_type": "yarn",
+                "rope_theta": 1e4,
+                "factor": 4.0,
+                "original_max_position_embeddings": 256,
+                "partial_rotary_factor": 0.25,
+                "mrope_interleaved": True,
+                "mrope_section": [3, 3, 2],
+            },
+        ),
+        stored_as="bfloat16",
+        fused_experts=True,
+    ),
+    "gemma3": Recipe(
+        gemma3_config(
+            **COMMON,
+            num_hidden_layers=3,
+            layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+            sliding_window=70,
+            hidden_size=100,
+            intermediate_size=141,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            head_dim=32,
+            query_pre_attn_scalar=45,
+            rope_parameters={
+                "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
+                "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
+            },
+        ),
+        stored_as="bfloat16",
     ),
 }
