@@ -21,6 +21,12 @@ Buffer allocate(size_t bytes) {
   return {static_cast<std::byte*>(data), cudaFree};
 }
 
+Buffer allocate_pinned(size_t bytes) {
+  void* data = nullptr;
+  check(cudaMallocHost(&data, bytes), "pin host memory");
+  return {static_cast<std::byte*>(data), cudaFreeHost};
+}
+
 void launch_untyped(const Device& device, const void* kernel, const Grid& grid, void** arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
   constexpr size_t kSharedBytesWithoutAsking = 32 << 10;

@@ -32,6 +32,7 @@ struct Grid {
 void check(cudaError_t status, const char* action);
 
 Buffer allocate(size_t bytes);
+Buffer allocate_pinned(size_t bytes);
 
 void launch_untyped(const Device& device, const void* kernel, const Grid& grid, void** arguments);
 

@@ -29,6 +29,7 @@ class GpuBackend final : public Backend {
                .hopper = best && ISOBIT_HOPPER_KERNELS && properties.major == 9};
     check(cudaStreamCreateWithFlags(&device_.stream, cudaStreamNonBlocking), "create a stream");
     stream_.reset(device_.stream, cudaStreamDestroy);
+    uploader_ = Uploader(device_.stream);
     device_.counters = reinterpret_cast<int*>(counters_.get());
     check(cudaMemsetAsync(device_.counters, 0, sizeof(int) * kCounters, device_.stream), "clear memory");
   }
@@ -43,11 +44,7 @@ class GpuBackend final : public Backend {
 
   Buffer allocate(size_t bytes) override { return gpu::allocate(bytes); }
 
-  Buffer allocate_staging(size_t bytes) override {
-    void* data = nullptr;
-    check(cudaMallocHost(&data, bytes), "pin host memory");
-    return {static_cast<std::byte*>(data), cudaFreeHost};
-  }
+  Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }
 
   void copy(void* to, const void* from, size_t bytes) override {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, device_.stream), "copy memory");
@@ -81,7 +78,8 @@ class GpuBackend final : public Backend {
     };
   }
 
-  std::unique_ptr<Weight> pack(const WeightSource& source) override { return gpu::pack(device_, source); }
+  WeightPlan plan(const WeightSource& source) const override { return gpu::plan(device_, source); }
+  std::unique_ptr<Weight> pack(const WeightSource& source) override { return gpu::pack(device_, uploader_, source); }
   size_t operand_bytes(int rows, int columns) const override { return gpu::operand_bytes(rows, columns); }
   size_t kv_page_bytes(const AttentionShape& shape) const override { return gpu::kv_page_bytes(device_, shape); }
   size_t delta_state_bytes(const DeltaShape& shape) const override { return gpu::delta_state_bytes(shape); }
@@ -91,10 +89,14 @@ class GpuBackend final : public Backend {
   size_t workspace_bytes(const DeltaShape& shape, const StepLimits& limits) const override {
     return gpu::workspace_bytes(device_, shape, limits);
   }
-
-  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, float /*scale*/, Matrix out) override {
-    gpu::embed(device_, step, last_sampled, table, out);
+  size_t workspace_bytes(const MixtureShape& shape, const StepLimits& limits) const override {
+    return gpu::workspace_bytes(shape, limits);
   }
+
+  void embed(const Step& step, const int32_t* last_sampled, const Weight& table, float scale, Matrix out) override {
+    gpu::embed(device_, step, last_sampled, table, scale, out);
+  }
+  void add_normed(Matrix x, const Norm& norm, Matrix residual) override { gpu::add_normed(device_, x, norm, residual); }
   void rms_norm(Matrix x, const int32_t* rows, const Norm& norm, Operand out) override {
     gpu::rms_norm(device_, x, rows, norm, out);
   }
@@ -107,15 +109,9 @@ class GpuBackend final : public Backend {
   void linear_gated(Operand x, const Weight& gate_up, Operand out) override {
     gpu::linear_gated(device_, x, gate_up, out);
   }
-  WeightPlan plan(const WeightSource& /*source*/) const override { fail("UNFINISHED"); }
-  size_t workspace_bytes(const MixtureShape& /*shape*/, const StepLimits& /*limits*/) const override {
-    fail("UNFINISHED");
+  void mix_experts(const Mixture& layer, Matrix router_logits, Matrix residual) override {
+    gpu::mix_experts(device_, layer, router_logits, residual);
   }
-  void add_normed(Matrix /*x*/, const Norm& /*norm*/, Matrix /*residual*/) override { fail("UNFINISHED"); }
-  void mix_experts(const Mixture& /*layer*/, Matrix /*router_logits*/, Matrix /*residual*/) override {
-    fail("UNFINISHED");
-  }
-
   void rope_rotations(const Step& step, const Rope& rope, Matrix out) override {
     gpu::rope_rotations(device_, step, rope, out);
   }
@@ -132,6 +128,7 @@ class GpuBackend final : public Backend {
   Device device_{};
   Buffer counters_ = gpu::allocate(sizeof(int) * kCounters);
   Owned<cudaStream_t> stream_;
+  Uploader uploader_{nullptr};
 };
 
 }  // namespace

@@ -25,7 +25,7 @@ void gated_delta(const Device& device, const Step& step, const GatedDelta& layer
   const delta::Call call{.layer = layer,
                          .slots = {shape, layer.states},
                          .projected = projected,
-                         .out = {OperandLayout(out), unencoded, shape.value_dim},
+                         .out = {OperandLayout(out), unencoded, shape},
                          .heads_per_key = shape.value_heads / shape.key_heads,
                          .query_scale = static_cast<float>(1 / std::sqrt(shape.key_dim))};
 

@@ -68,14 +68,15 @@ class DecayRate {
 struct Output {
   OperandLayout operand;
   Matrix unencoded;
-  int value_dim;
+  DeltaShape shape;
 
   static constexpr bool is_direct(int value_dim) { return value_dim % kGroup == 0; }
 
   // Called as OperandLayout::store is, but with a column of the head, which may lie past its end.
   template <int kCount>
   __device__ void store(int row, int head, int column, float (&values)[kCount], bool present = true) const {
-    const int first = head * value_dim + column;
+    const int value_dim = shape.value_dim;
+    const int first = shape.output_head(head) * value_dim + column;
     if (is_direct(value_dim)) {
       operand.store(row, first, values, present && column < value_dim);
       return;
@@ -99,7 +100,7 @@ struct Call {
   __device__ static float inverse_length(float squares) { return rsqrtf(squares + GatedDelta::kUnitLengthEpsilon); }
 
   __device__ float inverse_rms(float squares) const {
-    return rsqrtf(__fdividef(squares, static_cast<float>(out.value_dim)) + layer.output_norm.epsilon);
+    return rsqrtf(__fdividef(squares, static_cast<float>(layer.shape.value_dim)) + layer.output_norm.epsilon);
   }
 };
 

@@ -5,7 +5,8 @@
 #include <algorithm>
 
 #include "backend/gpu/hopper/wgmma.cuh"
-#include "backend/gpu/matmul/matmul.cuh"
+#include "backend/gpu/matmul/result.cuh"
+#include "backend/gpu/matmul/stage.cuh"
 
 namespace isobit::gpu {
 
@@ -20,9 +21,8 @@ struct HopperTile {
   constexpr int rows() const { return warpgroups * slabs * 64; }
 };
 
-template <Encoding kEncoding, HopperTile kTile>
+template <typename Math, HopperTile kTile>
 struct HopperMatmul {
-  using Math = Arithmetic<kEncoding>;
   static constexpr int kRows = kTile.rows();
   static constexpr int kStrips = kRows / kStripRows;
   static constexpr int kSlabs = kTile.slabs;
@@ -36,9 +36,12 @@ struct HopperMatmul {
   static constexpr bool kMovesRegisters = kResidents == 1 && kTile.warpgroups == 2;
   static constexpr int kThreads = kMathThreads + (kMovesRegisters ? kWarpgroup : 2 * kWarp);
   static constexpr int kStagedTokens = std::min(kTokens, kRows > kGatedRows || kResidents > 1 ? 32 : 64);
-  using Stage = MatmulStage<kEncoding, kRows, kTokens, kBlocks>;
+  using Stage = OperandStage<Math, kTokens, kBlocks>;
+  using Weights = WeightStage<Math, kRows, kBlocks>;
+  using Readers = StripReader<Math>[kSlabs];
   using Sums = float[kSlabs][kOctets][4];
 
+  // The stages of weights follow it.
   struct Shared {
     Stage stages[kStages];
     float scales[kStages][kBlocks][Math::kScaled ? kTokens : 4];
@@ -62,26 +65,33 @@ struct HopperMatmul {
   int lane = threadIdx.x % kWarp;
   int warp = shuffle(threadIdx.x / kWarp, 0);
 
-  static constexpr int tiles(const Matmul& job) {
-    return ceil_div(job.tokens, kTokens) * ceil_div(job.weight.strips, kStrips);
-  }
+  int row_tiles = ceil_div(job.weight.strips, kStrips);
+  int token_tiles = job.token_tiles(kTokens);
+
+  static size_t shared_bytes(const WeightLayout& weight) { return sizeof(Shared) + kStages * Weights(weight).bytes(); }
+
+  __device__ Weights weights(int slot) const { return {job.weight, reinterpret_cast<std::byte*>(&shared + 1), slot}; }
+  __device__ int tiles() const { return row_tiles * token_tiles; }
 
   struct Tile {
     int first_strip;
-    int first_token;
+    TokenTile tokens;
     bool is_last;  // for this block of threads
   };
 
-  // Tokens vary fastest, so that weights leave memory once and the operand stays in L2.
+  // Tokens vary fastest, so that weights leave memory once and the operand stays in L2. Experts come one by one.
   __device__ Tile tile_at(int index) const {
-    const int token_tiles = ceil_div(job.tokens, kTokens);
-    return {index / token_tiles * kStrips, index % token_tiles * kTokens, index + gridDim.x >= tiles(job)};
+    const int fastest = job.is_routed() ? row_tiles : token_tiles;
+    const int slow = index / fastest;
+    const int fast = index % fastest;
+    return {(job.is_routed() ? fast : slow) * kStrips, job.token_tile(job.is_routed() ? slow : fast, kTokens),
+            index + gridDim.x >= tiles()};
   }
 
   template <typename Fill>
   __device__ void fill_stages(Fill fill) const {
     Cursor at;
-    for (int index = blockIdx.x; index < tiles(job); index += gridDim.x) {
+    for (int index = blockIdx.x; index < tiles(); index += gridDim.x) {
       const Tile tile = tile_at(index);
       for (int block = 0; block < job.weight.blocks; block += kBlocks, at.advance()) {
         shared.drained[at.slot].wait(at.parity ^ 1);
@@ -92,12 +102,15 @@ struct HopperMatmul {
 
   __device__ void copy_weights() const {
     fill_stages([&](int slot, const Tile& tile, int block) {
-      Stage& stage = shared.stages[slot];
-      shared.filled[slot].arrive_expecting(sizeof(stage.weights));
+      const Weights stage = weights(slot);
+      const int lead = stage.lead_bytes(block);
+      const int bytes = lead + kBlocks * kSlabStrips * stage.block_bytes;
+      shared.filled[slot].arrive_expecting(Weights::kRuns * bytes);
 #pragma unroll
-      for (int slab = 0; slab < kStrips / kSlabStrips; ++slab) {
-        copy_bulk(stage.weights[slab], job.weight.block(tile.first_strip + slab * kSlabStrips, block),
-                  sizeof(stage.weights[slab]), shared.filled[slot]);
+      for (int strip = 0; strip < kStrips; strip += kSlabStrips) {
+        copy_bulk(stage.block(strip, 0) - lead,
+                  job.weight.block(tile.first_strip + strip, block, tile.tokens.expert) - lead, bytes,
+                  shared.filled[slot]);
       }
       if (tile.is_last && block + kBlocks > job.handover_block) allow_next_kernel();
     });
@@ -106,9 +119,9 @@ struct HopperMatmul {
   __device__ void copy_operand() const {
     constexpr int kScaleBytes = Math::kScaled ? sizeof(float) : 0;
     // A batch that is exactly one tile lies in memory as it does in a stage.
-    const bool contiguous = job.x.padded_rows == kTokens && job.weight.planes == 1;
+    const bool contiguous = job.x.padded_rows == kTokens && job.weight.planes == 1 && !job.is_routed();
     fill_stages([&](int slot, const Tile& tile, int block) {
-      const int tokens = min(kTokens, job.x.padded_rows - tile.first_token);
+      const int tokens = min(kTokens, round_up(tile.tokens.end, kOctet) - tile.tokens.first);
       Barrier& filled = shared.filled[slot];
       filled.arrive_expecting(kBlocks * tokens * (Math::kTerms * kGroupBytes + kScaleBytes));
       if (contiguous) {
@@ -121,11 +134,11 @@ struct HopperMatmul {
         const int group = job.weight.group_of(block + i);
 #pragma unroll
         for (int term = 0; term < Math::kTerms; ++term) {
-          copy_bulk(shared.stages[slot].terms[i][term], job.x.term(group, term, tile.first_token), tokens * kGroupBytes,
-                    filled);
+          copy_bulk(shared.stages[slot].terms[i][term], job.x.term(group, term, tile.tokens.first),
+                    tokens * kGroupBytes, filled);
         }
         if (Math::kScaled)
-          copy_bulk(shared.scales[slot][i], job.x.scale(group, tile.first_token), tokens * kScaleBytes, filled);
+          copy_bulk(shared.scales[slot][i], job.x.scale(group, tile.tokens.first), tokens * kScaleBytes, filled);
       }
     });
   }
@@ -133,12 +146,13 @@ struct HopperMatmul {
   __device__ int strip_of(int slab) const { return (warp / 4 * kSlabs + slab) * 4 + warp % 4; }
 
   // While one warpgroup loads weights or scales its results, the other keeps the tensor cores busy.
-  __device__ void multiply_stage(int slot, Sums& sums) const {
+  __device__ void multiply_stage(int slot, int first_block, Readers& readers, Sums& sums) const {
     const Stage& stage = shared.stages[slot];
-    uint4 a[kBlocks][kSlabs][kTilesPerBlock];
+    typename Math::Tiles a[kSlabs][kBlocks];
 #pragma unroll
-    for (int i = 0; i < kBlocks * kSlabs; ++i)
-      stage.load_weights(strip_of(i % kSlabs), i / kSlabs, a[i / kSlabs][i % kSlabs]);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      readers[slab].template read<kBlocks>(job.weight, weights(slot), strip_of(slab), 0, first_block, a[slab]);
+    }
     float fresh[kBlocks][kSlabs][kOctets][4];
     if constexpr (!Math::kScaled) pin_registers(sums);
     cute::warpgroup_arrive();
@@ -148,12 +162,13 @@ struct HopperMatmul {
       const int block = i / kSlabs;
       const int slab = i % kSlabs;
 #pragma unroll
-      for (int link = 0; link < Math::kTerms * kTilesPerBlock; ++link) {
+      for (int link = 0; link < Math::kLinks; ++link) {
         const int term = Math::term_of(link);
         const int tile = link % kTilesPerBlock;
         const int offset = (block * Math::kTerms + term) * kTokens * kGroupBytes + tile * 32;
-        wgmma<typename Math::Element>(Math::kScaled ? fresh[block][slab] : sums[slab], a[block][slab][tile],
-                                      terms + offset / 16, !Math::kScaled || link > 0);
+        wgmma<typename Math::Element>(Math::kScaled ? fresh[block][slab] : sums[slab],
+                                      Math::tile_of(a[slab][block], link), terms + offset / 16,
+                                      !Math::kScaled || link > 0);
       }
     }
     cute::warpgroup_commit_batch();
@@ -173,9 +188,9 @@ struct HopperMatmul {
     }
   }
 
-  __device__ void finish(const Sums& sums, int first_strip, int first_token) const {
+  __device__ void finish(const Sums& sums, int first_strip, const TokenTile& tokens) const {
     const auto result = [&](int slab) {
-      return StripResult<kEncoding, kOctets>(job, first_strip + strip_of(slab), first_token, sums[slab]);
+      return StripResult<Math, kOctets>(job, first_strip + strip_of(slab), tokens, sums[slab]);
     };
     if (job.ending != Ending::kGate) {
 #pragma unroll
@@ -184,28 +199,35 @@ struct HopperMatmul {
       const int first_row = first_strip * kStripRows;
 #pragma unroll
       for (int token = 0; token < kTokens; token += kStagedTokens) {
+        if (tokens.first + token >= tokens.end) break;
         sync_some(1, kMathThreads);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
           result(slab).template stage_gated<kStagedTokens / kOctet>(token / kOctet, shared.staging, 0, first_row);
         }
         sync_some(1, kMathThreads);
-        flush_gated<kMathThreads, kRows>(job, shared.staging, min(kStagedTokens, kTokens - token), first_token + token,
-                                         first_row);
+        flush_gated<kMathThreads, kRows>(job, shared.staging, min(kStagedTokens, kTokens - token), tokens.first + token,
+                                         tokens.end, first_row);
       }
     }
   }
 
   __device__ void multiply() const {
     Cursor at;
-    for (int index = blockIdx.x; index < tiles(job); index += gridDim.x) {
+    for (int index = blockIdx.x; index < tiles(); index += gridDim.x) {
+      const Tile tile = tile_at(index);
+      Readers readers;
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        readers[slab].start(job.weight, tile.first_strip + strip_of(slab), tile.tokens.expert);
       Sums sums = {};
+#pragma unroll 1
       for (int block = 0; block < job.weight.blocks; block += kBlocks, at.advance()) {
         shared.filled[at.slot].wait(at.parity);
-        multiply_stage(at.slot, sums);
+        multiply_stage(at.slot, block, readers, sums);
         release_to_copies(shared.drained[at.slot]);
       }
-      finish(sums, tile_at(index).first_strip, tile_at(index).first_token);
+      finish(sums, tile.first_strip, tile.tokens);
     }
   }
 
@@ -244,28 +266,35 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResidents)
 
 template <typename Kernel>
 void launch_hopper(const Device& device, const Matmul& job) {
-  const int blocks = std::min(Kernel::tiles(job), device.multiprocessors * Kernel::kResidents);
-  launch(device, hopper_matmul<Kernel>, {dim3(blocks), Kernel::kThreads, sizeof(typename Kernel::Shared)}, job);
+  const int tiles = job.most_token_tiles(Kernel::kTokens) * ceil_div(job.weight.strips, Kernel::kStrips);
+  const int blocks = std::min(tiles, device.multiprocessors * Kernel::kResidents);
+  launch(device, hopper_matmul<Kernel>, {dim3(blocks), Kernel::kThreads, Kernel::shared_bytes(job.weight)}, job);
 }
 
-template <Encoding kEncoding, HopperTile... kTiles>
+template <typename Math, HopperTile... kTiles>
 std::vector<MatmulKernel> hopper_kernels_of() {
-  return {MatmulKernel{kTiles.rows(), kTiles.tokens, kTiles.blocks, kTiles.residents,
-                       sizeof(typename HopperMatmul<kEncoding, kTiles>::Shared), true,
-                       launch_hopper<HopperMatmul<kEncoding, kTiles>>}...};
+  return {MatmulKernel{kTiles.rows(), kTiles.tokens, kTiles.blocks, kTiles.residents, true,
+                       HopperMatmul<Math, kTiles>::shared_bytes, launch_hopper<HopperMatmul<Math, kTiles>>}...};
 }
 
-template <Encoding kEncoding>
+template <typename Math>
 std::vector<MatmulKernel> hopper_kernels() {
   using T = HopperTile;
-  if constexpr (kEncoding == Encoding::kBfloat) {
-    return hopper_kernels_of<kEncoding, T{1, 1, 16, 4, 4, 1}, T{1, 1, 32, 4, 4, 1}, T{1, 1, 64, 4, 3, 1},
+  if constexpr (std::is_same_v<Math, CodedBfloat>) {
+    return hopper_kernels_of<Math, T{1, 1, 32, 4, 4, 1}, T{1, 1, 64, 2, 6, 1}, T{2, 1, 32, 2, 4, 2},
+                             T{2, 1, 64, 1, 5, 2}, T{2, 1, 128, 2, 4, 1}, T{2, 1, 160, 1, 6, 1},
+                             T{2, 1, 256, 1, 4, 1}>();
+  } else if constexpr (Math::kCoded) {
+    return hopper_kernels_of<Math, T{1, 1, 32, 2, 4, 1}, T{2, 1, 16, 1, 6, 2}, T{2, 1, 64, 1, 6, 1},
+                             T{2, 1, 128, 1, 4, 1}>();
+  } else if constexpr (std::is_same_v<Math, PlainBfloat>) {
+    return hopper_kernels_of<Math, T{1, 1, 16, 4, 4, 1}, T{1, 1, 32, 4, 4, 1}, T{1, 1, 64, 4, 3, 1},
                              T{2, 1, 32, 1, 5, 2}, T{2, 1, 64, 2, 4, 1}, T{2, 1, 128, 1, 6, 1}, T{2, 1, 256, 1, 4, 1},
                              T{2, 2, 160, 1, 4, 1}>();
-  } else if constexpr (kEncoding == Encoding::kHalf) {
-    return hopper_kernels_of<kEncoding, T{1, 1, 32, 4, 3, 1}, T{2, 1, 32, 1, 4, 2}, T{2, 1, 128, 1, 4, 1}>();
+  } else if constexpr (std::is_same_v<Math, PlainHalf>) {
+    return hopper_kernels_of<Math, T{1, 1, 32, 4, 3, 1}, T{2, 1, 32, 1, 4, 2}, T{2, 1, 128, 1, 4, 1}>();
   } else {
-    return hopper_kernels_of<kEncoding, T{1, 1, 16, 4, 4, 1}, T{1, 1, 32, 4, 3, 1}, T{1, 1, 64, 2, 4, 1},
+    return hopper_kernels_of<Math, T{1, 1, 16, 4, 4, 1}, T{1, 1, 32, 4, 3, 1}, T{1, 1, 64, 2, 4, 1},
                              T{2, 1, 32, 1, 4, 2}, T{2, 1, 64, 1, 6, 1}, T{2, 1, 128, 1, 4, 1}, T{2, 2, 80, 1, 4, 1}>();
   }
 }

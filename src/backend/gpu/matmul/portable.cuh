@@ -2,7 +2,10 @@
 // instructions.
 #pragma once
 
-#include "backend/gpu/matmul/matmul.cuh"
+#include <algorithm>
+
+#include "backend/gpu/matmul/result.cuh"
+#include "backend/gpu/matmul/stage.cuh"
 
 namespace isobit::gpu {
 
@@ -22,9 +25,8 @@ struct PortableTile {
   constexpr int threads() const { return math_threads() + copy_warps * kWarp; }
 };
 
-template <Encoding kEncoding, PortableTile kTile>
+template <typename Math, PortableTile kTile>
 struct PortableMatmul {
-  using Math = Arithmetic<kEncoding>;
   static constexpr int kRows = kTile.rows();
   static constexpr int kTokens = kTile.tokens();
   static constexpr int kBlocks = kTile.blocks;
@@ -35,9 +37,12 @@ struct PortableMatmul {
   static constexpr int kThreads = kTile.threads();
   static constexpr int kMathThreads = kTile.math_threads();
   static constexpr int kCopyThreads = kThreads > kMathThreads ? kThreads - kMathThreads : kThreads;
-  using Stage = MatmulStage<kEncoding, kRows, kTokens, kBlocks>;
+  using Stage = OperandStage<Math, kTokens, kBlocks>;
+  using Weights = WeightStage<Math, kRows, kBlocks>;
+  using Readers = StripReader<Math>[kStrips];
   using Sums = float[kStrips][kOctets][4];
 
+  // The stages of weights follow the pipeline.
   union Shared {
     struct {
       Stage stages[kStages];
@@ -48,12 +53,20 @@ struct PortableMatmul {
 
   const Matmul& job;
   Shared& shared;
-  int first_token = blockIdx.x * kTokens;
+  TokenTile tokens = job.token_tile(blockIdx.x, kTokens);
   int first_strip = blockIdx.y * (kRows / kStripRows);
   int copier = threadIdx.x - (kThreads - kCopyThreads);
   int lane = threadIdx.x % kWarp;
   int warp_strip = threadIdx.x / kWarp / kTokenWarps * kStrips;
   int warp_token = threadIdx.x / kWarp % kTokenWarps * kOctets * kOctet;
+
+  static size_t shared_bytes(const WeightLayout& weight) {
+    return std::max(sizeof(Shared), sizeof(Shared::pipeline) + kStages * Weights(weight).bytes());
+  }
+
+  __device__ Weights weights(int step) const {
+    return {job.weight, reinterpret_cast<std::byte*>(&shared.pipeline + 1), step % kStages};
+  }
 
   template <int kPieces, typename Copy>
   __device__ void share_out(Copy copy) const {
@@ -65,26 +78,31 @@ struct PortableMatmul {
   }
 
   __device__ void copy_weights(int step) const {
-    constexpr int kPerBlock = Stage::kInner * kBlockBytes / 16;
-    constexpr int kPerSlab = kBlocks * kPerBlock;
-    auto* to = &shared.pipeline.stages[step % kStages].weights[0][0][0][0][0];
-    share_out<sizeof(Stage::weights) / 16>([&](unsigned piece) {
-      const int block = step * kBlocks + piece % kPerSlab / kPerBlock;
-      if (block >= job.weight.blocks) return;
-      copy_async(to + piece,
-                 job.weight.block(first_strip + piece / kPerSlab * kSlabStrips, block) + piece % kPerBlock * 16);
-    });
+    static_assert(!Math::kCoded || Weights::kRunStrips == kSlabStrips, "headers adjoin only a whole slab's blocks");
+    const Weights stage = weights(step);
+#pragma unroll
+    for (int i = 0; i < Weights::kRuns * kBlocks; ++i) {
+      const int strip = i / kBlocks * kSlabStrips;
+      const int block = step * kBlocks + i % kBlocks;
+      if (block >= job.weight.blocks) continue;
+      const int lead = stage.lead_bytes(block);
+      std::byte* to = stage.block(strip, i % kBlocks) - lead;
+      const std::byte* from = job.weight.block(first_strip + strip, block, tokens.expert) - lead;
+      for (int at = copier * 16; at < lead + Weights::kRunStrips * stage.block_bytes; at += kCopyThreads * 16)
+        copy_async(to + at, from + at);
+    }
     if ((step + 1) * kBlocks > job.handover_block) allow_next_kernel();
   }
 
   __device__ void copy_operand(int step) const {
     constexpr int kPerToken = kGroupBytes / 16;
     constexpr int kPerTerm = kTokens * kPerToken;
-    const int tokens = job.tokens - first_token;
+    const int first_token = tokens.first;
+    const int count = tokens.end - first_token;
     auto* to = &shared.pipeline.stages[step % kStages].terms[0][0][0][0];
     share_out<kBlocks * Math::kTerms * kPerTerm>([&](unsigned piece) {
       const int block = step * kBlocks + piece / kPerTerm / Math::kTerms;
-      if (block >= job.weight.blocks || piece % kPerTerm / kPerToken >= tokens) return;
+      if (block >= job.weight.blocks || piece % kPerTerm / kPerToken >= count) return;
       const std::byte* term = job.x.term(job.weight.group_of(block), piece / kPerTerm % Math::kTerms, first_token);
       copy_async(to + piece * 16, term + piece % kPerTerm * 16);
     });
@@ -92,7 +110,7 @@ struct PortableMatmul {
       share_out<kBlocks * kTokens / 4>([&](unsigned piece) {
         const int index = piece * 4 / kTokens;
         const int token = piece * 4 % kTokens;
-        if (step * kBlocks + index >= job.weight.blocks || token >= tokens) return;
+        if (step * kBlocks + index >= job.weight.blocks || token >= count) return;
         copy_async(&shared.pipeline.scales[step % kStages][index][token],
                    job.x.scale(job.weight.group_of(step * kBlocks + index), first_token + token));
       });
@@ -101,17 +119,19 @@ struct PortableMatmul {
 
   // The blocks' scaled chains do not depend on each other, so they take turns and hide each other's latency.
   template <int kCount>
-  __device__ void multiply_blocks(int slot, int first, Sums& sums) const {
+  __device__ void multiply_blocks(int step, int first, Readers& readers, Sums& sums) const {
+    const int slot = step % kStages;
     const Stage& stage = shared.pipeline.stages[slot];
-    uint4 a[kCount][kStrips][kTilesPerBlock];
+    typename Math::Tiles a[kStrips][kCount];
 #pragma unroll
-    for (int i = 0; i < kCount * kStrips; ++i) {
-      stage.load_weights(warp_strip + i % kStrips, first + i / kStrips, a[i / kStrips][i % kStrips]);
+    for (int strip = 0; strip < kStrips; ++strip) {
+      readers[strip].template read<kCount>(job.weight, weights(step), warp_strip + strip, first, step * kBlocks + first,
+                                           a[strip]);
     }
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const int token = warp_token + octet * kOctet;
-      constexpr int kLinks = Math::kTerms * kTilesPerBlock;
+      constexpr int kLinks = Math::kLinks;
       uint2 b[kCount][kLinks];
 #pragma unroll
       for (int i = 0; i < kCount * kLinks; i += 2) {
@@ -128,7 +148,7 @@ struct PortableMatmul {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           mma<typename Math::Element>(Math::kScaled ? fresh[block][strip] : sums[strip][octet],
-                                      a[block][strip][link % kTilesPerBlock], b[block][link]);
+                                      Math::tile_of(a[strip][block], link), b[block][link]);
         }
       }
 #pragma unroll
@@ -151,7 +171,12 @@ struct PortableMatmul {
       commit_copies();
     }
 
+    Readers readers;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip)
+      readers[strip].start(job.weight, first_strip + warp_strip + strip, tokens.expert);
     Sums sums = {};
+#pragma unroll 1
     for (int step = 0; step * kBlocks < job.weight.blocks; ++step) {
       await_copies<kStages - 2>();
       __syncthreads();
@@ -163,10 +188,10 @@ struct PortableMatmul {
       if (!multiplies) continue;
       const int left = job.weight.blocks - step * kBlocks;
       if (kBlocks == 1 || left >= kBlocks) {
-        multiply_blocks<kBlocks>(step % kStages, 0, sums);
+        multiply_blocks<kBlocks>(step, 0, readers, sums);
       } else {
 #pragma unroll 1
-        for (int block = 0; block < left; ++block) multiply_blocks<1>(step % kStages, block, sums);
+        for (int block = 0; block < left; ++block) multiply_blocks<1>(step, block, readers, sums);
       }
     }
     if (multiplies) finish(sums);
@@ -174,8 +199,8 @@ struct PortableMatmul {
 
   __device__ void finish(const Sums& sums) const {
     const auto result = [&](int strip) {
-      return StripResult<kEncoding, kOctets>(job, first_strip + warp_strip + strip, first_token + warp_token,
-                                             sums[strip]);
+      return StripResult<Math, kOctets>(job, first_strip + warp_strip + strip,
+                                        {tokens.expert, tokens.first + warp_token, tokens.end}, sums[strip]);
     };
     if (job.ending != Ending::kGate) {
 #pragma unroll
@@ -188,7 +213,7 @@ struct PortableMatmul {
         result(strip).template stage_gated<kOctets>(0, shared.staging, warp_token, first_row);
       }
       sync_some(1, kMathThreads);
-      flush_gated<kMathThreads, kRows>(job, shared.staging, kTokens, first_token, first_row);
+      flush_gated<kMathThreads, kRows>(job, shared.staging, kTokens, tokens.first, tokens.end, first_row);
     }
   }
 };
@@ -196,25 +221,35 @@ struct PortableMatmul {
 template <typename Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads) portable_matmul(const __grid_constant__ Matmul job) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
+  if (blockIdx.x >= job.token_tiles(Kernel::kTokens)) {
+    await_previous_kernel();
+    return;
+  }
   Kernel{job, *reinterpret_cast<typename Kernel::Shared*>(shared_memory)}.run();
 }
 
 template <typename Kernel>
 void launch_portable(const Device& device, const Matmul& job) {
-  const dim3 tiles(ceil_div(job.tokens, Kernel::kTokens), ceil_div(job.weight.strips * kStripRows, Kernel::kRows));
-  launch(device, portable_matmul<Kernel>, {tiles, Kernel::kThreads, sizeof(typename Kernel::Shared)}, job);
+  const dim3 tiles(job.most_token_tiles(Kernel::kTokens), ceil_div(job.weight.strips * kStripRows, Kernel::kRows));
+  launch(device, portable_matmul<Kernel>, {tiles, Kernel::kThreads, Kernel::shared_bytes(job.weight)}, job);
 }
 
-template <Encoding kEncoding, PortableTile... kTiles>
+template <typename Math, PortableTile... kTiles>
 std::vector<MatmulKernel> portable_kernels_of() {
-  return {MatmulKernel{kTiles.rows(), kTiles.tokens(), 1, 1, sizeof(typename PortableMatmul<kEncoding, kTiles>::Shared),
-                       false, launch_portable<PortableMatmul<kEncoding, kTiles>>}...};
+  return {MatmulKernel{kTiles.rows(), kTiles.tokens(), 1, 1, false, PortableMatmul<Math, kTiles>::shared_bytes,
+                       launch_portable<PortableMatmul<Math, kTiles>>}...};
 }
 
-template <Encoding kEncoding>
+template <typename Math>
 std::vector<MatmulKernel> portable_kernels() {
   using T = PortableTile;
-  return portable_kernels_of<kEncoding, T{2, 2, 1, 1, 4, 3, 4}, T{4, 2, 2, 2, 1, 4, 4}, T{4, 2, 2, 4, 1, 3, 0}>();
+  if constexpr (Math::kCoded) {
+    // No two warps unpack the same strip.
+    return portable_kernels_of<Math, T{4, 1, 1, 2, 1, 4, 0}, T{8, 1, 1, 2, 1, 3, 0},
+                               T{8, 1, 1, 16 / Math::kTerms, 1, 3, 0}>();
+  } else {
+    return portable_kernels_of<Math, T{2, 2, 1, 1, 4, 3, 4}, T{4, 2, 2, 2, 1, 4, 4}, T{4, 2, 2, 4, 1, 3, 0}>();
+  }
 }
 
 }  // namespace isobit::gpu

@@ -1,5 +1,5 @@
 #include "backend/gpu/hopper/matmul.cuh"
 
 namespace isobit::gpu {
-template std::vector<MatmulKernel> hopper_kernels<Encoding::kBfloat>();
+template std::vector<MatmulKernel> hopper_kernels<PlainBfloat>();
 }  // namespace isobit::gpu

@@ -1,5 +1,5 @@
 #include "backend/gpu/hopper/matmul.cuh"
 
 namespace isobit::gpu {
-template std::vector<MatmulKernel> hopper_kernels<Encoding::kHalf>();
+template std::vector<MatmulKernel> hopper_kernels<PlainTwoHalves>();
 }  // namespace isobit::gpu

@@ -1,30 +1,39 @@
 // The matmul for up to eight tokens, where all that counts is to keep memory busy. Each strip gets a small block of
 // threads, so the card stays evenly loaded to the end and the next kernel moves in as this one drains.
 //
-// The warps take chunks of K in turn and load their weights straight into registers. The one walk over K that the
-// other kernels make is kept by passing the sums from warp to warp.
-#include <algorithm>
-#include <array>
+// The warps take chunks of K in turn. Plain weights go straight into registers, and coded ones through two buffers in
+// shared memory. The one walk over K that the other kernels make is kept by passing the sums from warp to warp.
+#pragma once
 
-#include "backend/gpu/matmul/matmul.cuh"
+#include <algorithm>
+
+#include "backend/gpu/matmul/result.cuh"
+#include "backend/gpu/matmul/stage.cuh"
 
 namespace isobit::gpu {
-namespace {
 
-constexpr int kChunkBlocks = 4;
-constexpr int kMaxWarps = 8;
+constexpr int kChunkBlocks = kUnitBlocks;
+constexpr int kMaxNarrowWarps = 8;
 
-template <Encoding kEncoding>
+template <typename Math>
 struct NarrowMatmul {
-  using Math = Arithmetic<kEncoding>;
-  static constexpr int kLinks = Math::kTerms * kTilesPerBlock;
+  static constexpr int kLinks = Math::kLinks;
   static constexpr int kTermsInChunk = kChunkBlocks * Math::kTerms;
-  using Weights = uint4[kChunkBlocks][kTilesPerBlock];
+  // Blocks whose tiles are in registers together.
+  static constexpr int kHeld = kChunkBlocks / Math::kPlanes;
+  using Weights = typename Math::Tiles[kHeld];
+  using Buffer = WeightStage<Math, kStripRows, kChunkBlocks>;
   using Sums = float[1][4];
 
-  // A warp's chunk of the operand: scales [block][octet], then terms [block][term][token], for the real tokens only.
+  // A warp's memory. Its chunk of the operand is scales [block][octet], then terms [block][term][token], for the real
+  // tokens only. The buffers follow.
   static constexpr int kScaleBytes = kChunkBlocks * kOctet * sizeof(float);
-  static constexpr int warp_bytes(int tokens) { return kScaleBytes + kTermsInChunk * tokens * kGroupBytes; }
+  static constexpr int operand_bytes(const Matmul& job) {
+    return kScaleBytes + kTermsInChunk * job.tokens * kGroupBytes;
+  }
+  static constexpr int warp_bytes(const Matmul& job) {
+    return operand_bytes(job) + (Math::kCoded ? round_up(2 * Buffer(job.weight).bytes(), kGroupBytes) : 0);
+  }
 
   const Matmul& job;
   float4 (&baton)[kWarp];
@@ -34,6 +43,8 @@ struct NarrowMatmul {
   int warps = blockDim.x / kWarp;
   int chunks = ceil_div(job.weight.blocks, kChunkBlocks);
 
+  __device__ Buffer buffer(int slot) const { return {job.weight, chunk_memory + operand_bytes(job), slot}; }
+
   // Blocks past the end are zeros, which change no sum.
   __device__ void load_weights(int chunk, Weights& weights) const {
     const auto* first = reinterpret_cast<const uint4*>(job.weight.block(blockIdx.x, chunk * kChunkBlocks)) + lane;
@@ -41,9 +52,26 @@ struct NarrowMatmul {
     for (int i = 0; i < kChunkBlocks * kTilesPerBlock; ++i) {
       const int block = i / kTilesPerBlock;
       const int tile = i % kTilesPerBlock;
-      weights[block][tile] = load_once(first + (block * kSlabStrips * kTilesPerBlock + tile) * kWarp,
-                                       chunk * kChunkBlocks + block < job.weight.blocks);
+      weights[block][0][tile] = load_once(first + (block * kSlabStrips * kTilesPerBlock + tile) * kWarp,
+                                          chunk * kChunkBlocks + block < job.weight.blocks);
     }
+  }
+
+  // Likewise. Each block gets a quarter of the lanes.
+  __device__ void copy_codes(int chunk, int slot) const {
+    constexpr int kBlockLanes = kWarp / kChunkBlocks;
+    if (chunk < chunks) {
+      const Buffer to = buffer(slot);
+      const int block = chunk * kChunkBlocks + lane / kBlockLanes;
+      const bool present = block < job.weight.blocks;
+      const std::byte* from = job.weight.block(blockIdx.x, present ? block : 0);
+      std::byte* place = to.block(0, lane / kBlockLanes);
+      for (int at = lane % kBlockLanes * 16; at < to.block_bytes; at += kBlockLanes * 16)
+        copy_async(place + at, from + at, present);
+      if (lane * 16 < to.header_bytes)
+        copy_async(to.header(0) + lane * 16, job.weight.header(blockIdx.x, chunk * kChunkBlocks) + lane * 16);
+    }
+    commit_copies();
   }
 
   __device__ void copy_operand(int chunk) const {
@@ -60,7 +88,6 @@ struct NarrowMatmul {
     }
     if (Math::kScaled && lane < kScaleBytes / 16)
       copy_async(chunk_memory + lane * 16, job.x.scale(group(lane / 2), lane % 2 * 4));
-    commit_copies();
   }
 
   // The tile's spare columns repeat the last token.
@@ -86,25 +113,40 @@ struct NarrowMatmul {
     arrive_some(1 + (warp + 1 == warps ? 0 : warp + 1), 2 * kWarp);
   }
 
-  __device__ void multiply_chunk(int chunk, Weights& weights, float (&sums)[4]) const {
+  // Copies are committed in the order: ..., this chunk's codes, its operand, the next chunk's codes.
+  __device__ void multiply_chunk(int chunk, int slot, StripReader<Math>& reader, Weights& weights,
+                                 float (&sums)[4]) const {
+    const auto unpack = [&](int first) {
+      if constexpr (Math::kCoded) reader.template read<kHeld>(job.weight, buffer(slot), 0, first, first, weights);
+    };
     const auto request_next = [&] {
       if (chunk + warps >= chunks) return;
-      load_weights(chunk + warps, weights);
+      if constexpr (!Math::kCoded) load_weights(chunk + warps, weights);
       sync_warp();
       copy_operand(chunk + warps);
+      commit_copies();
+      if constexpr (Math::kCoded) copy_codes(chunk + 2 * warps, slot);
     };
-    await_copies<0>();
+    if constexpr (Math::kCoded) {
+      await_copies<2>();
+      sync_warp();
+      unpack(0);
+    }
+    await_copies<Math::kCoded ? 1 : 0>();
     sync_warp();
     if constexpr (Math::kScaled) {
       float fresh[kChunkBlocks][4] = {};
       float2 scales[kChunkBlocks];
 #pragma unroll
-      for (int link = 0; link < kLinks; link += 2) {
+      for (int first = 0; first < kChunkBlocks; first += kHeld) {
+        if (first > 0) unpack(first);
 #pragma unroll
-        for (int block = 0; block < kChunkBlocks; ++block) {
+        for (int i = 0; i < kLinks / 2 * kHeld; ++i) {
+          const int link = i / kHeld * 2;
+          const int block = first + i % kHeld;
           const uint4 two = two_inputs(block, link);
-          mma<Half>(fresh[block], weights[block][link % kTilesPerBlock], {two.x, two.y});
-          mma<Half>(fresh[block], weights[block][link % kTilesPerBlock + 1], {two.z, two.w});
+          mma<Half>(fresh[block], Math::tile_of(weights[i % kHeld], link), {two.x, two.y});
+          mma<Half>(fresh[block], Math::tile_of(weights[i % kHeld], link + 1), {two.z, two.w});
           scales[block] = lane_scales(reinterpret_cast<const float*>(chunk_memory) + block * kOctet);
         }
       }
@@ -117,19 +159,20 @@ struct NarrowMatmul {
       uint4 inputs[kChunkBlocks * kLinks / 2];
 #pragma unroll
       for (int i = 0; i < kChunkBlocks * kLinks; i += 2) inputs[i / 2] = two_inputs(i / kLinks, i % kLinks);
+      if constexpr (Math::kCoded) request_next();
       take_turn(chunk, sums, [&] {
 #pragma unroll
         for (int i = 0; i < kChunkBlocks * kLinks; i += 2) {
-          mma<Bfloat>(sums, weights[i / kLinks][i % kLinks], {inputs[i / 2].x, inputs[i / 2].y});
-          mma<Bfloat>(sums, weights[i / kLinks][i % kLinks + 1], {inputs[i / 2].z, inputs[i / 2].w});
+          mma<Bfloat>(sums, Math::tile_of(weights[i / kLinks], i % kLinks), {inputs[i / 2].x, inputs[i / 2].y});
+          mma<Bfloat>(sums, Math::tile_of(weights[i / kLinks], i % kLinks + 1), {inputs[i / 2].z, inputs[i / 2].w});
         }
       });
-      request_next();
+      if constexpr (!Math::kCoded) request_next();
     }
   }
 
   // A strip yields an eighth of a group. If the group needs a scale, the last of its strips to finish encodes it.
-  __device__ void finish_gated(const StripResult<kEncoding, 1>& result, int* counters) const {
+  __device__ void finish_gated(const StripResult<Math, 1>& result, int* counters) const {
     constexpr int kGroupStrips = kGatedRows / kStripRows;
     constexpr int kOutputs = kStripRows / 2;
     if (job.gated.encoding == Encoding::kBfloat) {
@@ -147,23 +190,34 @@ struct NarrowMatmul {
     sync_warp();
     const bool is_last = shuffle(lane == 0 && arrives_last(counters + group, kGroupStrips), 0);
     sync_warp();
-    if (is_last) flush_gated<kWarp, kGatedRows>(job, staging, round_up(job.tokens, 2), 0, group * kGatedRows);
+    if (is_last)
+      flush_gated<kWarp, kGatedRows>(job, staging, round_up(job.tokens, 2), 0, job.tokens, group * kGatedRows);
   }
 
   __device__ void run(int early_blocks, int* counters) const {
     Sums sums;
-    const StripResult<kEncoding, 1> result(job, blockIdx.x, 0, sums);
+    const StripResult<Math, 1> result(job, blockIdx.x, {0, 0, job.tokens}, sums);
+    StripReader<Math> reader;
+    reader.start(job.weight, blockIdx.x, 0);
     Weights weights;
-    load_weights(warp, weights);
+    if constexpr (Math::kCoded) {
+      copy_codes(warp, 0);
+      copy_codes(warp + warps, 1);
+    } else {
+      load_weights(warp, weights);
+    }
     allow_next_kernel();
-    for (int block = warps * kChunkBlocks + threadIdx.x; block < early_blocks; block += blockDim.x) {
-      prefetch_range(job.weight.block(blockIdx.x, block), kBlockBytes);
+    const int requested = (Math::kCoded ? 2 : 1) * warps * kChunkBlocks;
+    for (int block = requested + threadIdx.x; block < early_blocks; block += blockDim.x) {
+      prefetch_range(job.weight.block(blockIdx.x, block), job.weight.block_bytes);
     }
     await_previous_kernel();
     copy_operand(warp);
-    for (int chunk = warp; chunk < chunks; chunk += warps) {
-      multiply_chunk(chunk, weights, sums[0]);
-    }
+    commit_copies();
+    if constexpr (Math::kCoded) commit_copies();
+#pragma unroll 1
+    for (int chunk = warp, slot = 0; chunk < chunks; chunk += warps, slot ^= 1)
+      multiply_chunk(chunk, slot, reader, weights, sums[0]);
     if (warp != (chunks - 1) % warps) return;
     if (job.ending == Ending::kGate) {
       finish_gated(result, counters);
@@ -173,39 +227,32 @@ struct NarrowMatmul {
   }
 };
 
-template <Encoding kEncoding>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, 2)
+template <typename Math>
+__global__ void __launch_bounds__(kMaxNarrowWarps* kWarp, 2)
     narrow_matmul(const __grid_constant__ Matmul job, int early_blocks, int* counters) {
-  using Kernel = NarrowMatmul<kEncoding>;
+  using Kernel = NarrowMatmul<Math>;
   __shared__ float4 baton[kWarp];
   extern __shared__ __align__(128) std::byte chunk_memories[];
-  Kernel{job, baton, chunk_memories + threadIdx.x / kWarp * Kernel::warp_bytes(job.tokens)}.run(early_blocks, counters);
+  Kernel{job, baton, chunk_memories + threadIdx.x / kWarp * Kernel::warp_bytes(job)}.run(early_blocks, counters);
 }
 
-template <Encoding kEncoding>
-void launch_narrow(const Device& device, const Matmul& job) {
+template <typename Math>
+void multiply_narrow(const Device& device, const Matmul& job) {
   const int strips = job.ending == Ending::kGate ? job.gated.groups * kGatedRows / kStripRows : job.weight.strips;
   const int chunks = ceil_div(job.weight.blocks, kChunkBlocks);
   // Few strips need more warps each, to have enough loads in flight.
   const bool few_strips = strips <= 2 * device.multiprocessors;
-  const int warps = std::min(few_strips ? kMaxWarps : 5, chunks);
+  const int wanted = few_strips ? kMaxNarrowWarps : Math::kCoded && strips > 3 * device.multiprocessors ? 4 : 5;
+  const size_t warp_bytes = NarrowMatmul<Math>::warp_bytes(job);
+  constexpr size_t kStaticSharedBytes = 1024;
+  const int warps =
+      std::min({wanted, chunks, static_cast<int>((device.max_shared_bytes - kStaticSharedBytes) / warp_bytes)});
   // Long ones also ask L2 for more before they wait. Short ones follow a mixer, whose loads this would only delay.
   constexpr int kEarlyBytes = 26 << 20;
   const int early_blocks =
-      few_strips && chunks > 2 * warps ? std::min(job.weight.blocks, kEarlyBytes / kBlockBytes / strips) : 0;
-  const size_t shared_bytes = warps * NarrowMatmul<kEncoding>::warp_bytes(job.tokens);
-  launch(device, narrow_matmul<kEncoding>, {dim3(strips), warps * kWarp, shared_bytes}, job, early_blocks,
+      few_strips && chunks > 2 * warps ? std::min(job.weight.blocks, kEarlyBytes / job.weight.block_bytes / strips) : 0;
+  launch(device, narrow_matmul<Math>, {dim3(strips), warps * kWarp, warps * warp_bytes}, job, early_blocks,
          device.counters);
-}
-
-}  // namespace
-
-bool is_narrow(const Matmul& job) { return job.tokens <= kOctet && job.gated.groups <= kCounters; }
-
-void multiply_narrow(const Device& device, const Matmul& job) {
-  constexpr std::array kLaunches = {launch_narrow<Encoding::kBfloat>, launch_narrow<Encoding::kHalf>,
-                                    launch_narrow<Encoding::kTwoHalves>};
-  kLaunches[static_cast<int>(job.x.encoding)](device, job);
 }
 
 }  // namespace isobit::gpu

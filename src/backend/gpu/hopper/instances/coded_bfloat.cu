@@ -1,0 +1,5 @@
+#include "backend/gpu/hopper/matmul.cuh"
+
+namespace isobit::gpu {
+template std::vector<MatmulKernel> hopper_kernels<CodedBfloat>();
+}  // namespace isobit::gpu
