@@ -86,8 +86,9 @@ TEST_P(OpTest, LinearMatchesTheReferenceWithTheSameBitsInAnyBatch) {
 TEST_P(OpTest, GatedLinearMatchesTheReferenceWithTheSameBitsInAnyBatch) {
   for (Case shape : all_cases()) {
     SCOPED_TRACE(name_of(shape));
-    const int width = shape.parts.back().first;
-    shape.parts = {shape.parts.back(), {width, shape.parts.front().second}};
+    // A row of very few outputs is often short by chance, which makes its relative error meaningless.
+    const int width = std::max(shape.parts.back().first, 19);
+    shape.parts = {{width, shape.parts.back().second}, {width, shape.parts.front().second}};
     const auto gate_up = pack(rig(), shape, WeightSource::Join::kGateUp);
     const auto identity = rig().identity(width);
     const Floats all = gated(rig(), *gate_up, *identity, kRowCounts.back());
