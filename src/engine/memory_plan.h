@@ -6,17 +6,21 @@
 
 #include "engine/options.h"
 #include "models/model.h"
-#include "scheduler/scheduler.h"
+#include "scheduler/plan.h"
 
 namespace isobit {
 
 struct MemoryPlan {
   SchedulerLimits scheduler;
   StepLimits step;
+  StateCounts counts;
   ModelNeeds needs;
   std::vector<std::string> notices;
 
-  size_t cache_bytes() const { return needs.page_bytes * scheduler.pages + needs.slot_bytes * scheduler.slots; }
+  size_t cache_bytes() const {
+    return needs.page_bytes * counts.pages + needs.window_page_bytes * counts.window_pages +
+           needs.slot_bytes * counts.slots;
+  }
 };
 
 // Fails, with the remedy, if the model or the context that was asked for does not fit.

@@ -1,8 +1,6 @@
 #include "engine/runner.h"
 
 #include <algorithm>
-#include <tuple>
-#include <utility>
 
 #include "base/sizes.h"
 
@@ -11,19 +9,34 @@ namespace {
 
 // Scoring a long prompt goes through the output head this many rows at a time.
 constexpr int kLogitRows = 256;
+// A row has at most an edit for each token. Steps with more edits than this many such rows take several rounds.
+constexpr size_t kFullyEditedRows = 4;
+
+constexpr std::array<StateKind, kStoreCount> kStateKinds = {StateKind::kPage, StateKind::kWindowPage, StateKind::kSlot};
+
+// A fork is sampled from another sequence's row.
+int most_samples(const StepLimits& limits) { return limits.rows + limits.spans; }
 
 size_t logit_bytes(const StepLimits& limits, int vocab_size) {
-  return sizeof(float) * std::min(kLogitRows, limits.rows) * vocab_size;
+  return sizeof(float) * std::min(kLogitRows, most_samples(limits)) * vocab_size;
+}
+
+size_t table_bytes(const StepLimits& limits) {
+  return Parcel::room_for<int32_t>(size_t{1} * limits.spans * ceil_div(limits.context, kPageTokens));
 }
 
 size_t step_bytes(const StepLimits& limits) {
-  const size_t pages = size_t{1} * limits.spans * ceil_div(limits.context, kPageTokens);
-  return sizeof(Token) * limits.rows + sizeof(Span) * limits.spans + sizeof(int32_t) * pages + 3 * kAlignment;
+  return Parcel::room_for<Token>(limits.rows) + Parcel::room_for<Span>(limits.spans) +
+         Parcel::room_for<int32_t>(most_samples(limits)) + Parcel::room_for<SampleRequest>(most_samples(limits)) +
+         table_bytes(limits);
 }
 
-size_t sampling_bytes(const StepLimits& limits, int vocab_size) {
-  return (sizeof(int32_t) + sizeof(SampleRequest)) * limits.rows + sizeof(LogitEdit) * vocab_size;
+size_t steering_bytes(const StepLimits& limits, int vocab_size) {
+  return Parcel::room_for<SampleRequest>(kLogitRows) + Parcel::room_for<LogitEdit>(kFullyEditedRows * vocab_size) +
+         Parcel::room_for<uint32_t>(size_t{1} * std::min(kLogitRows, limits.spans) * mask_words(vocab_size));
 }
+
+size_t expert_count(const RoutingShape& routing, size_t rows) { return rows * routing.layers * routing.top_k; }
 
 template <typename T>
 T* as(const Buffer& buffer) {
@@ -32,33 +45,9 @@ T* as(const Buffer& buffer) {
 
 }  // namespace
 
-Runner::Parcel::Parcel(Backend& backend, size_t capacity) : backend_(backend) { reserve(capacity); }
-
-void Runner::Parcel::reserve(size_t capacity) {
-  backend_.fence()();
-  capacity_ = capacity;
-  device_ = backend_.allocate(capacity);
-  for (Buffer& buffer : host_) buffer = backend_.allocate_staging(capacity);
-}
-
-template <typename... Arrays>
-auto Runner::Parcel::send(int side, const Arrays&... arrays) {
-  const auto padded = [](const auto& array) { return round_up(std::span(array).size_bytes(), kAlignment); };
-  if (const size_t needed = (padded(arrays) + ...); needed > capacity_) reserve(2 * needed);
-  size_t used = 0;
-  const auto put = [&]<typename T>(const std::vector<T>& array) {
-    const size_t offset = std::exchange(used, used + padded(array));
-    std::ranges::copy(array, reinterpret_cast<T*>(host_[side].get() + offset));
-    return reinterpret_cast<T*>(device_.get() + offset);
-  };
-  const std::tuple addresses{put(arrays)...};
-  backend_.copy(device_.get(), host_[side].get(), used);
-  return addresses;
-}
-
 size_t Runner::bytes_needed(const StepLimits& limits, int vocab_size) {
-  return logit_bytes(limits, vocab_size) + step_bytes(limits) + sampling_bytes(limits, vocab_size) +
-         sizeof(Sample) * limits.rows;
+  return logit_bytes(limits, vocab_size) + step_bytes(limits) + table_bytes(limits) +
+         steering_bytes(limits, vocab_size) + sizeof(Sample) * most_samples(limits);
 }
 
 Runner::Runner(Backend& backend, const Model& model, const RunnerSettings& settings)
@@ -66,28 +55,25 @@ Runner::Runner(Backend& backend, const Model& model, const RunnerSettings& setti
       model_(model),
       settings_(settings),
       step_inputs_(backend, step_bytes(settings.limits)),
-      sampling_inputs_(backend, sampling_bytes(settings.limits, settings.vocab_size)),
-      last_sampled_(backend.allocate(sizeof(int32_t) * settings.limits.spans)),
+      steering_(backend, steering_bytes(settings.limits, settings.vocab_size)),
+      last_sampled_(backend.allocate(sizeof(int32_t) * settings.counts.slots)),
       logits_(backend.allocate(logit_bytes(settings.limits, settings.vocab_size))),
-      samples_(backend.allocate(sizeof(Sample) * settings.limits.rows)) {
-  for (Buffer& buffer : host_samples_) buffer = backend.allocate_staging(sizeof(Sample) * settings.limits.rows);
-}
-
-Runner::Results Runner::launch(const Batch& batch) {
-  side_ ^= 1;
-  forward(batch);
-  sample(batch);
-  const std::span samples(as<Sample>(host_samples_[side_]), batch.requests.size());
-  backend_.copy(samples.data(), samples_.get(), samples.size_bytes());
-  return [samples, wait = backend_.fence()] {
-    wait();
-    return samples;
-  };
+      samples_(backend.allocate(sizeof(Sample) * most_samples(settings.limits))) {
+  if (settings.counts.window_pages > 0) window_pages_.emplace(backend, table_bytes(settings.limits));
+  const size_t expert_bytes = sizeof(int32_t) * expert_count(routing(), settings.limits.rows);
+  for (const int side : {0, 1}) {
+    host_samples_[side] = backend.allocate_staging(sizeof(Sample) * most_samples(settings.limits));
+    if (expert_bytes > 0) host_experts_[side] = backend.allocate_staging(expert_bytes);
+  }
 }
 
 void Runner::forward(const Batch& batch) {
-  // Pages go last: the other arrays' sizes, and so all three addresses, are the same each time a graph is replayed.
-  const auto [tokens, spans, pages] = step_inputs_.send(side_, batch.tokens, batch.spans, batch.pages);
+  side_ ^= 1;
+  for (const Copy& copy : batch.copies) model_.copy_state(kStateKinds[copy.store], copy.to, copy.from);
+  const int32_t* window_pages = window_pages_ ? std::get<0>(window_pages_->send(side_, batch.window_pages)) : nullptr;
+  // Pages go last: the other arrays' sizes, and so all the addresses, are the same each time a graph is replayed.
+  const auto [tokens, spans, sampled_rows, requests, pages] =
+      step_inputs_.send(side_, batch.tokens, batch.spans, batch.sampled_rows, batch.requests, batch.pages);
   const Step step{.tokens = tokens,
                   .spans = spans,
                   .pages = pages,
@@ -95,8 +81,16 @@ void Runner::forward(const Batch& batch) {
                   .generated_rows = batch.generated_rows,
                   .generated_spans = batch.generated_spans,
                   .prompt_spans = std::span(batch.spans).subspan(batch.generated_spans)};
-  const auto run = [this, step] { model_.forward(step, as<int32_t>(last_sampled_)); };
-  if (!settings_.uses_graphs || step.rows != step.generated_spans) {
+  const int samples = static_cast<int>(batch.requests.size());
+  sampled_rows_ = sampled_rows;
+  requests_ = requests;
+  has_logits_ = samples > 0 && samples <= kLogitRows;
+
+  const auto run = [this, step, window_pages, rows = sampled_rows_, with_logits = has_logits_, samples] {
+    model_.forward(step, as<int32_t>(last_sampled_), window_pages);
+    if (with_logits) model_.logits(rows, logit_rows(0, samples));
+  };
+  if (!settings_.uses_graphs || step.rows != step.generated_spans || step.rows != samples) {
     run();
     return;
   }
@@ -106,14 +100,59 @@ void Runner::forward(const Batch& batch) {
   ++graph_replays_;
 }
 
-void Runner::sample(const Batch& batch) {
-  const auto [rows, requests, edits] = sampling_inputs_.send(side_, batch.sampled_rows, batch.requests, batch.edits);
-  const int count = static_cast<int>(batch.requests.size());
-  for (int first = 0; first < count; first += kLogitRows) {
-    const Matrix logits{as<float>(logits_), std::min(kLogitRows, count - first), settings_.vocab_size};
-    model_.logits(rows + first, logits);
-    backend_.sample(logits, {requests + first, edits, as<Sample>(samples_) + first, as<int32_t>(last_sampled_)});
+std::function<StepResults()> Runner::sample(const Batch& batch) {
+  bool has_sent_steering = false;
+  for (Group group = group_after({}, batch); group.count > 0; group = group_after(group, batch)) {
+    const Matrix logits = logit_rows(has_logits_ ? group.first : 0, group.count);
+    if (!has_logits_) model_.logits(sampled_rows_ + group.first, logits);
+    Sampling sampling{.requests = requests_ + group.first,
+                      .samples = as<Sample>(samples_) + group.first,
+                      .last_sampled = as<int32_t>(last_sampled_)};
+    if (group.edits + group.mask_words > 0) {
+      if (std::exchange(has_sent_steering, true)) backend_.fence()();  // The staging memory is still in use.
+      send_steering(group, batch, sampling);
+    }
+    backend_.sample(logits, sampling);
   }
+
+  const std::span samples(as<Sample>(host_samples_[side_]), batch.requests.size());
+  const std::span experts(as<int32_t>(host_experts_[side_]),
+                          batch.logged_spans.empty() ? 0 : expert_count(routing(), batch.tokens.size()));
+  if (!samples.empty()) backend_.copy(samples.data(), samples_.get(), samples.size_bytes());
+  if (!experts.empty()) backend_.copy(experts.data(), model_.chosen_experts(), experts.size_bytes());
+  return [results = StepResults{samples, experts}, wait = backend_.fence()] {
+    wait();
+    return results;
+  };
+}
+
+Runner::Group Runner::group_after(const Group& last, const Batch& batch) const {
+  Group group{.first = last.first + last.count,
+              .first_edit = last.first_edit + last.edits,
+              .first_mask_word = last.first_mask_word + last.mask_words};
+  for (const SampleRequest& request : std::span(batch.requests).subspan(group.first)) {
+    if (group.count == kLogitRows || group.edits + request.edits > kFullyEditedRows * settings_.vocab_size) break;
+    ++group.count;
+    group.edits += request.edits;
+    if (request.mask != kNoMask) group.mask_words += mask_words(settings_.vocab_size);
+  }
+  return group;
+}
+
+void Runner::send_steering(const Group& group, const Batch& batch, Sampling& sampling) {
+  const auto first = batch.requests.begin() + group.first;
+  std::vector<SampleRequest> requests(first, first + group.count);
+  for (SampleRequest& request : requests) {
+    if (request.edits > 0) request.first_edit -= static_cast<int32_t>(group.first_edit);
+    if (request.mask != kNoMask) request.mask -= static_cast<int32_t>(group.first_mask_word);
+  }
+  std::tie(sampling.requests, sampling.edits, sampling.masks) =
+      steering_.send(side_, requests, std::span(batch.edits).subspan(group.first_edit, group.edits),
+                     std::span(batch.masks).subspan(group.first_mask_word, group.mask_words));
+}
+
+Matrix Runner::logit_rows(int first, int count) const {
+  return {as<float>(logits_) + int64_t{first} * settings_.vocab_size, count, settings_.vocab_size};
 }
 
 }  // namespace isobit

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "engine/expert_log.h"
 #include "engine/generation.h"
 #include "engine/runner.h"
 #include "scheduler/scheduler.h"
@@ -21,15 +22,19 @@ class StepLoop {
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop();
 
-  // A job's choices take the sequence ids from its own id on.
   void submit(std::vector<std::shared_ptr<const Job>> jobs);
   void abort(RequestId id);
+  // Counts at least what has been reported.
   EngineStats stats() const;
 
  private:
-  struct Launched {
-    std::vector<std::pair<SequenceId, Harvest>> harvests;
-    Runner::Results results;
+  using Generations = std::map<SequenceId, Generation>;
+
+  struct Launch {
+    Batch batch;
+    std::vector<Harvest> harvests;
+    bool depends_on_output = false;
+    std::function<StepResults()> results;
   };
 
   struct Inbox {
@@ -42,18 +47,24 @@ class StepLoop {
   // Waits if there is nothing to do. Returns false when the engine is closing.
   bool take_inbox();
   void step();
-  std::optional<Launched> launch();
+  Launch prepare(Plan plan);
   void finish_pending();
+  // Calls action(generation) unless the choice has ended. An Error ends that choice alone.
+  template <typename Action>
+  void with_generation(SequenceId id, const Action& action);
+  void post(Generations::iterator choice, Output output);
   void end_all(FinishReason reason, const std::string& error);
+  void deliver();
 
   // Only the engine's thread uses these.
   Runner& runner_;
   Scheduler scheduler_;
-  int pages_;
+  ExpertLog expert_log_;
   bool runs_ahead_;
-  std::map<SequenceId, Generation> generations_;
-  std::optional<Launched> pending_;
-  int64_t steps_ = 0;
+  Generations generations_;
+  std::optional<Launch> pending_;
+  std::vector<std::pair<std::shared_ptr<const Job>, Output>> outbox_;
+  EngineStats counters_;
   std::optional<std::string> failure_;
 
   mutable std::mutex mutex_;

@@ -1,81 +1,60 @@
-// Decides which tokens each step computes, and owns the pages and slots. It sees integers only: no token, tensor,
-// clock or thread.
+// Decides which tokens each step computes. It sees integers only: no tensor, clock or thread.
 //
 // It does not wait for results. A sequence whose last token is planned is taken to be one longer, so the next step
 // can be planned while this one runs, but no further ahead than that.
 #pragma once
 
 #include <cstdint>
-#include <deque>
-#include <span>
+#include <unordered_map>
 #include <vector>
+
+#include "scheduler/cache.h"
+#include "scheduler/queue.h"
 
 namespace isobit {
 
-using SequenceId = int64_t;
-
-struct SchedulerLimits {
-  int step_tokens;
-  int slots;  // sequences that run at once; at most step_tokens
-  int pages;  // enough for the longest sequence
-  int page_tokens;
-  int chunk_tokens;  // a prompt is cut only at multiples of this position
-
-  // A chunk goes ahead even when the budget has no room for it, or its prompt would never move.
-  int max_rows() const { return step_tokens > slots + chunk_tokens ? step_tokens : slots + chunk_tokens; }
-};
-
-// Consecutive tokens of one sequence: all from its prompt, or all generated.
-struct Work {
-  SequenceId id;
-  int position;
-  int rows;
-  int slot;
-  std::span<const int32_t> pages;  // valid until the scheduler is next changed
-  bool generated;
-  bool reaches_end;  // the last row is the sequence's newest token, and so predicts the next
-};
-
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits);
+  explicit Scheduler(const SchedulerLimits& limits) : limits_(limits), cache_(limits) {}
 
-  void add(SequenceId id, int prompt_tokens, int max_new_tokens);
+  void add(const SequenceSpec& spec);
+  // Tells of a sampled token that does not end its sequence. One that does is never told, so it is never cached.
+  void append(SequenceId id, int32_t token) { sequences_.at(id).output.push_back(token); }
   void remove(SequenceId id);
-  // Generated work comes first. Empty if every sequence is waiting to be removed.
-  std::vector<Work> plan();
+  // Each plan must be carried out. It has no work if every sequence is waiting to be removed.
+  Plan plan();
 
   int running() const { return static_cast<int>(running_.size()); }
-  int waiting() const { return static_cast<int>(waiting_.size()); }
-  int free_pages() const { return static_cast<int>(free_pages_.size()); }
+  int waiting() const { return queue_.size(); }
+  double cache_usage() const { return cache_.usage(); }
   int64_t preemptions() const { return preemptions_; }
+  void audit() const { cache_.audit(running_); }
 
  private:
-  struct Sequence {
-    SequenceId id;
-    int prompt_tokens;
-    int most_tokens;  // that are ever computed: the last one generated is not
-    int length;
-    int computed = 0;
-    int slot = 0;
-    std::vector<int32_t> pages;
-
-    bool is_decoding() const { return computed >= prompt_tokens && computed + 1 == length; }
+  // A step's prompts and recomputations, while they are being chosen.
+  struct Draft {
+    std::vector<Work>& work;
+    int budget;
+    int free_seats;
+    Queue::Iterator next;
+    std::vector<Sequence*> prefilling;
   };
 
-  bool reserve_pages(Sequence& sequence);
-  void release(Sequence& sequence);
+  void retire(Sequence& sequence, bool will_return = false);
   bool make_room();
-  bool admit();
-  int rows_within(const Sequence& sequence, int budget) const;
-  static Work advance(Sequence& sequence, int rows);
+  void plan_prompts(std::vector<Work>& work, bool may_admit);
+  void admit_more(Draft& draft, int64_t worst_priority);
+  void serve(Draft& draft, Sequence& sequence);
+  void fork_choices(Plan& plan, int source_work);
+  void seat(Sequence& sequence);
+  int spare_pages() const;
 
   SchedulerLimits limits_;
-  std::deque<Sequence> waiting_;
-  std::deque<Sequence> running_;  // oldest first
-  // Stacks, so that memory already touched is used again first.
-  std::vector<int32_t> free_pages_;
-  std::vector<int32_t> free_slots_;
+  Cache cache_;
+  std::unordered_map<SequenceId, Sequence> sequences_;
+  Queue queue_;
+  std::vector<Sequence*> running_;  // in the order of admission
+  int64_t steps_ = 0;
   int64_t preemptions_ = 0;
 };
 
