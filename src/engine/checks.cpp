@@ -16,6 +16,7 @@ namespace {
 constexpr int kMaxChoices = 1024;
 constexpr size_t kMaxStopStrings = 256;
 constexpr size_t kMaxStopStringBytes = 4096;
+constexpr size_t kMaxSaltBytes = 1024;
 constexpr int kMaxStepTokens = 1 << 17;
 
 // Each dtype's own name comes first.
@@ -63,13 +64,16 @@ void check_sampling(const SamplingParams& sampling, const EngineInfo& info) {
     check_range("a stop string's length", stop.size(), 1, kMaxStopStringBytes);
   require(sampling.stop.empty() || (info.has_tokenizer && sampling.detokenize),
           "stop strings need text, which needs a tokenizer and detokenize; use stop_token_ids");
+  require(!sampling.constraint || info.has_tokenizer, "structured output needs a tokenizer; start with --tokenizer");
 }
 
 }  // namespace
 
 void check_options(const EngineOptions& options) {
-  require(!options.model.empty(), "no model was given; name a folder or a Hugging Face model");
-  check_choice("--load-format", options.load_format, {"auto", "safetensors", "dummy"});
+  require(!options.model.empty(), "no model was given; name a folder, a GGUF file or a Hugging Face model");
+  check_choice("--load-format", options.load_format, {"auto", "safetensors", "gguf", "dummy"});
+  check_choice("--kv-cache-dtype", options.kv_cache_dtype, {"auto", "fp8", "fp8_e4m3"});
+  check_choice("--logprobs-mode", options.logprobs_mode, {"raw_logprobs", "processed_logprobs"});
   check_choice("--generation-config", options.generation_config, {"auto", "vllm"});
   check_choice("--device", options.device, {"auto", "cpu", "cuda"});
   check_range("--threads", options.threads.value_or(1), 1, 1024);
@@ -95,6 +99,9 @@ void check_request(const Request& request, const EngineInfo& info) {
           request.prompt.size(), info.max_model_len);
   check_token_ids(request.prompt, "the prompt", info);
   check_sampling(request.sampling, info);
+  check_range("the length of cache_salt", request.cache_salt.size(), 0, kMaxSaltBytes);
+  require(!request.return_routed_experts || info.expert_layers > 0,
+          "return_routed_experts is set, but this model is not a mixture of experts; leave it out");
 }
 
 Dtype parse_dtype(std::string_view name) {

@@ -1,151 +1,177 @@
-#include "scheduler/scheduler.h"
-
+// The scheduler's policy: who goes first, and how much is computed. simulation_test.cpp checks the results.
 #include <gtest/gtest.h>
 
-#include <map>
-#include <random>
-#include <set>
-#include <utility>
+#include <algorithm>
 
 #include "base/random.h"
+#include "scheduler/simulation.h"
 
 namespace isobit {
 namespace {
 
-constexpr int kPage = 4;
+constexpr int kPage = 64;
 
-// A model whose next token hashes all that a sequence reads through its page table and from its slot. As on a GPU,
-// the host learns a token one step after the step that sampled it.
-class Simulation {
- public:
-  explicit Simulation(const SchedulerLimits& limits)
-      : limits_(limits), scheduler_(limits), cache_(size_t{kPage} * limits.pages), slots_(limits.slots) {}
+SchedulerLimits roomy(int seats = 16) {
+  return {.step_tokens = 512, .seats = seats, .pools = {{{200}, {0}, {seats + 8}}}, .page_tokens = kPage, .two_forms = true};
+}
 
-  void add(SequenceId id, int prompt_tokens, int new_tokens) {
-    Sequence& sequence = live_[id] = {.prompt_tokens = prompt_tokens, .final_length = prompt_tokens + new_tokens};
-    for (int i = 0; i < prompt_tokens; ++i) sequence.tokens.push_back(random_bits(id, i));
-    scheduler_.add(id, prompt_tokens, new_tokens);
-  }
+SchedulerLimits hybrid() {
+  SchedulerLimits limits = roomy();
+  limits.recurrent = true;
+  return limits;
+}
 
-  void cancel(SequenceId id) {
-    if (live_.erase(id) > 0) scheduler_.remove(id);
-  }
+SchedulerLimits windowed(int window_pages) {
+  SchedulerLimits limits = roomy();
+  limits.window = 100;
+  limits.pools[kWindowPages] = {window_pages};
+  return limits;
+}
 
-  void step() {
-    std::map<SequenceId, uint64_t> sampled;
-    std::set<int> slots;
-    int rows = 0;
-    bool seen_prompt = false;
-    for (const Work& work : scheduler_.plan()) {
-      const Sequence& sequence = live_.at(work.id);
-      EXPECT_TRUE(slots.insert(work.slot).second);
-      EXPECT_EQ(work.generated, work.position >= sequence.prompt_tokens);
-      EXPECT_EQ(work.generated, work.position + work.rows > sequence.prompt_tokens);
-      EXPECT_TRUE(work.generated ? !seen_prompt : work.position % limits_.chunk_tokens == 0);
-      seen_prompt |= !work.generated;
-      rows += work.rows;
-      compute(work, sequence);
-      if (work.reaches_end) sampled[work.id] = slots_[work.slot].last_sampled;
-    }
-    EXPECT_LE(rows, limits_.max_rows());
-    for (const auto& [id, token] : std::exchange(in_flight_, sampled)) deliver(id, token);
-  }
+std::vector<int32_t> text(int seed, int length, std::vector<int32_t> start = {}) {
+  for (int i = 0; i < length; ++i) start.push_back(static_cast<int32_t>(random_bits(seed, i) % 1000));
+  return start;
+}
 
-  bool idle() const { return live_.empty(); }
-  const Scheduler& scheduler() const { return scheduler_; }
-  const std::map<SequenceId, std::vector<uint64_t>>& finished() const { return finished_; }
-
- private:
-  struct Sequence {
-    int prompt_tokens;
-    int final_length;
-    std::vector<uint64_t> tokens;
-  };
-
-  struct Slot {
-    uint64_t state;
-    uint64_t last_sampled;
-  };
-
-  void compute(const Work& work, const Sequence& sequence) {
-    const auto cached = [&](int position) -> uint64_t& {
-      return cache_.at(work.pages[position / kPage] * kPage + position % kPage);
-    };
-    Slot& slot = slots_.at(work.slot);
-    if (work.position == 0) slot.state = 0;
-    for (int position = work.position; position < work.position + work.rows; ++position) {
-      cached(position) = position < std::ssize(sequence.tokens) ? sequence.tokens[position] : slot.last_sampled;
-      for (int key = 0; key <= position; ++key) slot.state = random_bits(slot.state, cached(key));
-    }
-    if (work.reaches_end) slot.last_sampled = slot.state;
-  }
-
-  void deliver(SequenceId id, uint64_t token) {
-    const auto found = live_.find(id);
-    if (found == live_.end()) return;
-    Sequence& sequence = found->second;
-    sequence.tokens.push_back(token);
-    const bool stops = token % 23 == 0;
-    if (!stops && std::ssize(sequence.tokens) < sequence.final_length) return;
-    finished_[id] = sequence.tokens;
-    cancel(id);
-  }
-
-  SchedulerLimits limits_;
-  Scheduler scheduler_;
-  std::vector<uint64_t> cache_;
-  std::vector<Slot> slots_;
-  std::map<SequenceId, Sequence> live_;
-  std::map<SequenceId, uint64_t> in_flight_;
-  std::map<SequenceId, std::vector<uint64_t>> finished_;
-};
-
-TEST(Scheduler, EverySequenceEqualsItsSoloRunAndLeaksNoPage) {
-  constexpr int kSequences = 30;
-  int64_t preemptions = 0;
-  for (int seed = 0; seed < 100; ++seed) {
-    SCOPED_TRACE(seed);
-    std::mt19937 random(seed);
-    const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
-    const int slots = up_to(6);
-    const SchedulerLimits limits{slots + up_to(20) - 1, slots, 14 + up_to(12), kPage, seed % 2 == 0 ? 1 : 8};
-    Simulation busy(limits);
-    std::vector<std::pair<int, int>> lengths;
-    std::set<SequenceId> cancelled;
-    for (int steps = 0; lengths.size() < kSequences || !busy.idle(); ++steps) {
-      ASSERT_LT(steps, 5000) << "stuck";
-      if (lengths.size() < kSequences && up_to(3) == 1) {
-        lengths.emplace_back(up_to(30), up_to(30));
-        busy.add(std::ssize(lengths) - 1, lengths.back().first, lengths.back().second);
-      }
-      if (up_to(25) == 1) busy.cancel(*cancelled.insert(up_to(kSequences) - 1).first);
-      busy.step();
-    }
-    EXPECT_EQ(busy.scheduler().free_pages(), limits.pages);
-    preemptions += busy.scheduler().preemptions();
-
-    for (SequenceId id = 0; id < kSequences; ++id) {
-      if (cancelled.contains(id) && !busy.finished().contains(id)) continue;
-      Simulation solo({100, 1, 100, kPage, 1});
-      solo.add(id, lengths[id].first, lengths[id].second);
-      while (!solo.idle()) solo.step();
-      EXPECT_EQ(busy.finished().at(id), solo.finished().at(id));
-    }
-  }
-  EXPECT_GT(preemptions, 100);
+// Returns how many rows it took.
+int64_t serve(Simulation& simulation, const std::vector<FakeRequest>& requests) {
+  const int64_t before = simulation.counters().rows;
+  for (const FakeRequest& request : requests) simulation.add(request);
+  simulation.drain();
+  return simulation.counters().rows - before;
 }
 
 TEST(Scheduler, ALongPromptDoesNotStallAStream) {
-  Scheduler scheduler({.step_tokens = 32, .slots = 4, .pages = 100, .page_tokens = kPage, .chunk_tokens = 8});
-  scheduler.add(0, 3, 100);
-  scheduler.plan();
-  scheduler.add(1, 200, 1);
-  for (int step = 0; step < 8; ++step) {
-    const std::vector<Work> plan = scheduler.plan();
-    ASSERT_EQ(plan.size(), 2);
-    EXPECT_EQ(plan[0].position, 3 + step);
-    EXPECT_EQ(plan[1].rows, 24);
+  Simulation simulation(hybrid());
+  simulation.add({.prompt = text(0, 3), .max_new_tokens = 100});
+  simulation.step();
+  simulation.add({.prompt = text(1, 2000)});
+  for (int step = 0; step < 4; ++step) {
+    simulation.step();
+    ASSERT_EQ(simulation.last_work().size(), 2);
+    EXPECT_EQ(simulation.last_work()[0].position, 3 + step);
+    EXPECT_EQ(simulation.last_work()[1].rows, 448);
   }
+}
+
+TEST(Scheduler, AnUrgentPromptOvertakesOneThatHasBegun) {
+  Simulation simulation(roomy());
+  simulation.add({.prompt = text(0, 2000)});
+  simulation.step();
+  const SequenceId urgent = simulation.add({.prompt = text(1, 100), .priority = -1});
+  simulation.step();
+  EXPECT_EQ(simulation.last_work()[0].id, urgent);
+  EXPECT_TRUE(simulation.last_work()[0].reaches_end);
+}
+
+TEST(Scheduler, EndlessUrgentRequestsStarveNoOther) {
+  for (const bool has_begun : {false, true}) {
+    Simulation simulation(roomy(2));
+    const SequenceId humble = simulation.add({.prompt = text(0, 2000), .max_new_tokens = 5, .priority = INT_MAX});
+    if (has_begun) simulation.step();
+    int steps = 0;
+    for (; !simulation.finished().contains(humble); ++steps) {
+      ASSERT_LT(steps, 40);
+      for (int i = 1; i <= 2; ++i) simulation.add({.prompt = text(2 * steps + i, 512), .priority = -steps});
+      simulation.step();
+    }
+    EXPECT_GT(simulation.finished().size(), 8) << "the urgent ones did not go first";
+  }
+}
+
+TEST(Scheduler, TheLowestInRankIsPreemptedAndKeepsWhatThereIsRoomFor) {
+  SchedulerLimits limits = roomy();
+  limits.pools[kPages] = {8};
+  Simulation simulation(limits);
+  const SequenceId humble = simulation.add({.prompt = text(0, 10), .max_new_tokens = 300, .priority = 1});
+  simulation.step();
+  const SequenceId urgent = simulation.add({.prompt = text(1, 10), .max_new_tokens = 300});
+  while (simulation.finished().empty()) simulation.step();
+  EXPECT_TRUE(simulation.finished().contains(urgent));
+  simulation.drain();
+  EXPECT_EQ(simulation.scheduler().preemptions(), 1);
+  EXPECT_EQ(simulation.counters().rows, 2 * 309 + kPage);
+  EXPECT_TRUE(simulation.finished().contains(humble));
+}
+
+TEST(Scheduler, ChoicesShareOnePrefillWithOrWithoutTheCache) {
+  for (SchedulerLimits limits : {roomy(), hybrid(), windowed(40)}) {
+    for (const bool caches : {false, true}) {
+      limits.caches_prefixes = caches;
+      Simulation simulation(limits);
+      EXPECT_EQ(serve(simulation, {{.prompt = text(0, 1000), .max_new_tokens = 3, .choices = 8, .scores_prompt = true}}),
+                1000 + 8 * 2);
+    }
+  }
+}
+
+TEST(Scheduler, RequestsThatArriveTogetherShareTheirPrefix) {
+  std::vector<FakeRequest> requests(10);
+  for (int i = 0; i < 10; ++i) requests[i].prompt = text(i + 1, 200, text(0, 10 * kPage));
+  for (const SchedulerLimits& limits : {roomy(), windowed(40), hybrid()}) {
+    Simulation simulation(limits);
+    // The first has passed the branch by the time that it is seen, so the second takes the snapshot.
+    EXPECT_EQ(serve(simulation, requests), (limits.recurrent ? 2 : 1) * 10 * kPage + 10 * 200);
+  }
+}
+
+TEST(Scheduler, ATurnComputesLittleMoreThanWhatIsNew) {
+  constexpr int kOpening = 7;  // the template's, which the next turn drops
+  for (const SchedulerLimits& limits : {roomy(), hybrid(), windowed(12)}) {
+    Simulation simulation(limits);
+    std::vector<int32_t> history = text(0, 1000);
+    for (int turn = 1; turn < 30; ++turn) {
+      const int added = 1 + turn * 37 % 90;
+      history = text(turn, added, history);
+      const int64_t rows = serve(simulation, {{.prompt = text(-1, kOpening, history), .max_new_tokens = 200}}) - 199;
+      EXPECT_LE(rows, turn == 1 ? 2000 : added + 128) << "turn " << turn;
+    }
+  }
+}
+
+TEST(Scheduler, WindowedLayersHoldOnlyTheirWindow) {
+  Simulation simulation(windowed(2 * 3));
+  serve(simulation, {{.prompt = text(0, 1500), .max_new_tokens = 200}});
+  simulation.add({.prompt = text(1, 100), .max_new_tokens = 1000});
+  simulation.add({.prompt = text(2, 100), .max_new_tokens = 1000});
+  simulation.step();
+  EXPECT_EQ(simulation.scheduler().running(), 2);
+  simulation.drain();
+  EXPECT_EQ(simulation.scheduler().preemptions(), 0);
+}
+
+TEST(Scheduler, ALongPromptDoesNotFlushOthersWindows) {
+  Simulation simulation(windowed(20));
+  serve(simulation, {{.prompt = text(0, 500)}});
+  serve(simulation, {{.prompt = text(1, 40 * kPage)}});
+  EXPECT_EQ(serve(simulation, {{.prompt = text(0, 500)}}), 500 % kPage);
+}
+
+TEST(Scheduler, GeneratedPagesServeAPromptOnlyIfTheirBitsAreTheSame) {
+  for (const bool two_forms : {false, true}) {
+    SchedulerLimits limits = roomy();
+    limits.two_forms = two_forms;
+    Simulation simulation(limits);
+    FakeRequest request{.prompt = text(0, 100), .max_new_tokens = 100};
+    serve(simulation, {request});
+    for (const uint64_t hash : simulation.finished().at(0).hashes) request.prompt.push_back(token_from(hash));
+    serve(simulation, {request});
+    EXPECT_EQ(simulation.counters().cached_tokens, two_forms ? 64 : 192);
+  }
+}
+
+TEST(Scheduler, IdleEntriesStayWithinTheirBound) {
+  SchedulerLimits limits = roomy();
+  limits.pools[kPages].most_idle = 10;
+  Scheduler scheduler(limits);
+  int32_t highest = 0;
+  for (int id = 0; id < 40; ++id) {
+    const std::vector<int32_t> prompt = text(id, 4 * kPage);
+    scheduler.add({.id = id, .prompt = prompt, .max_new_tokens = 1});
+    highest = std::max(highest, std::ranges::max(scheduler.plan().work[0].pages));
+    scheduler.remove(id);
+  }
+  EXPECT_EQ(highest + 1, 10 + 4);
 }
 
 }  // namespace
