@@ -19,7 +19,8 @@ void ExpertLog::record(const Batch& batch, std::span<const int32_t> chosen) {
     for (int row = 0; row < span.rows; ++row) {
       int16_t* out = row_at(batch, span, span.position + row);
       for (size_t layer = 0; layer < static_cast<size_t>(shape_.layers); ++layer) {
-        out = std::copy_n(&chosen[(layer * batch.tokens.size() + span.first_row + row) * shape_.top_k], shape_.top_k, out);
+        out = std::copy_n(&chosen[(layer * batch.tokens.size() + span.first_row + row) * shape_.top_k], shape_.top_k,
+                          out);
       }
     }
   }

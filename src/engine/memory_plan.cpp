@@ -73,7 +73,8 @@ void plan_pages(const EngineOptions& options, size_t room, MemoryPlan& plan) {
   const size_t context_bytes = needs.page_bytes * std::min(ceil_div(plan.step.context, kPageTokens), most);
   const size_t reserved = options.max_model_len ? context_bytes : std::min(context_bytes, room / 2);
 
-  int window_pages = static_cast<int>(std::min<int64_t>(int64_t{one_window} * sequences_to_hold(plan.scheduler) + one_step, most));
+  int window_pages =
+      static_cast<int>(std::min<int64_t>(int64_t{one_window} * sequences_to_hold(plan.scheduler) + one_step, most));
   window_pages = count_in(room, needs.window_page_bytes + 2 * needs.page_bytes, window_pages);
   window_pages = count_in(less(room, reserved), needs.window_page_bytes, window_pages);
   const int least = count_in(room, needs.window_page_bytes + needs.page_bytes, std::min(one_window, most));

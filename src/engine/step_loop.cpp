@@ -8,11 +8,9 @@
 namespace isobit {
 
 StepLoop::StepLoop(Runner& runner, const SchedulerLimits& limits, bool runs_ahead)
-    : runner_(runner),
-      scheduler_(limits),
-      expert_log_(runner.routing()),
-      runs_ahead_(runs_ahead),
-      thread_([this] { run(); }) {}
+    : runner_(runner), scheduler_(limits), expert_log_(runner.routing()), runs_ahead_(runs_ahead), thread_([this] {
+        run();
+      }) {}
 
 StepLoop::~StepLoop() {
   {

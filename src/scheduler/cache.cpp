@@ -8,7 +8,8 @@
 namespace isobit {
 
 Cache::Cache(const SchedulerLimits& limits)
-    : limits_(limits), pools_{Pool(limits.pools[kPages]), Pool(limits.pools[kWindowPages]), Pool(limits.pools[kSlots])} {}
+    : limits_(limits),
+      pools_{Pool(limits.pools[kPages]), Pool(limits.pools[kWindowPages]), Pool(limits.pools[kSlots])} {}
 
 const PrefixTree::Key& Cache::key_of(const Sequence& sequence, int page) {
   const int first = page * limits_.page_tokens;

@@ -61,7 +61,8 @@ void Pool::end_idling(int32_t unit) {
 bool Pool::is_consistent() const {
   std::vector<int> places(units_.size());
   for (const int32_t unit : free_) places[unit] += owner(unit) == kNoUnit ? 1 : 2;
-  for (int32_t unit = oldest_; unit != kNoUnit; unit = units_[unit].newer) places[unit] += owner(unit) == kNoUnit ? 2 : 1;
+  for (int32_t unit = oldest_; unit != kNoUnit; unit = units_[unit].newer)
+    places[unit] += owner(unit) == kNoUnit ? 2 : 1;
   for (int32_t unit = 0; unit < touched(); ++unit) places[unit] += holders(unit) > 0 ? 1 : 0;
   return std::ranges::count(places, 1) == touched() && touched() <= size_.units &&
          held_ + idle_ + std::ssize(free_) == touched() &&

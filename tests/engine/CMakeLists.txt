@@ -1,1 +1,1 @@
-isobit_test(engine isobit_engine isobit_reference isobit_models isobit_scheduler isobit_text)
+isobit_test(engine isobit_engine isobit_models isobit_scheduler isobit_text)

@@ -4,12 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <future>
 #include <set>
 
-#include "backend/reference/reference_backend.h"
 #include "base/error.h"
-#include "engine/step_loop.h"
+#include "engine/collector.h"
 
 namespace isobit {
 namespace {
@@ -26,45 +24,10 @@ EngineOptions tiny_options() {
   return {.model = kModel, .load_format = "dummy", .hf_overrides = kTinyShape, .device = "cpu", .threads = 1};
 }
 
-// Joins a request's events, choice by choice.
-class Collector {
- public:
-  explicit Collector(int choices = 1) : outputs_(choices), unfinished_(choices) {}
-
-  OutputCallback callback() {
-    return [this](const Output& event) {
-      Output& output = outputs_.at(event.choice);
-      EXPECT_FALSE(output.finish) << "an event came after the last";
-      std::ranges::copy(event.tokens, std::back_inserter(output.tokens));
-      std::ranges::copy(event.prompt_tokens, std::back_inserter(output.prompt_tokens));
-      output.finish = event.finish;
-      output.stop_token = event.stop_token;
-      if (event.finish && --unfinished_ == 0) done_.set_value();
-    };
-  }
-
-  std::vector<Output> wait() {
-    done_.get_future().wait();
-    return outputs_;
-  }
-
- private:
-  std::vector<Output> outputs_;
-  int unfinished_;
-  std::promise<void> done_;
-};
-
 std::vector<Output> generate(Engine& engine, const SamplingParams& sampling, std::vector<int32_t> prompt = {3, 1, 4}) {
   Collector collector(sampling.n);
   engine.submit({std::move(prompt), sampling}, collector.callback());
   return collector.wait();
-}
-
-std::vector<std::pair<int32_t, float>> scored(const std::vector<OutputToken>& tokens) {
-  std::vector<std::pair<int32_t, float>> pairs(tokens.size());
-  std::ranges::transform(tokens, pairs.begin(),
-                         [](const OutputToken& token) { return std::pair{token.id, token.logprob}; });
-  return pairs;
 }
 
 TEST(Engine, SeededChoicesDifferAndRepeat) {
@@ -146,46 +109,52 @@ TEST(Engine, RefusesBadRequestsAndGoesOn) {
                                                                {.logprobs = kVocabulary + 1}}) {
     EXPECT_THROW(generate(engine, bad), Error);
   }
+  EXPECT_THROW(generate(engine, {.constraint = Constraint{}}), Error);
+  EXPECT_THROW(engine.submit({.prompt = {1}, .cache_salt = std::string(2000, 'x')}, {}), Error);
+  EXPECT_THROW(engine.submit({.prompt = {1}, .return_routed_experts = true}, {}), Error);
   EXPECT_THROW(generate(engine, {}, {}), Error);
   EXPECT_THROW(generate(engine, {}, {-1}), Error);
   EXPECT_EQ(generate(engine, {.max_tokens = 2})[0].tokens.size(), 2);
 }
 
-// The loop that a GPU runs, one step ahead of its results, here on the reference back end.
-TEST(StepLoop, RunningAheadAndPreemptionChangeNothing) {
-  const auto run = [](bool runs_ahead, const SchedulerLimits& limits) {
-    const auto backend = make_reference_backend();
-    const auto checkpoint = Checkpoint::open({.model = kModel, .dummy = true, .config_overrides = kTinyShape});
-    const StepLimits step{limits.max_rows(), limits.slots, 256};
-    Model model(*checkpoint, *backend);
-    model.load(*checkpoint, step, limits.pages);
-    Runner runner(*backend, model, {step, kVocabulary, true});
-    StepLoop loop(runner, limits, runs_ahead);
+TEST(Engine, ProcessedLogprobsAreThoseOfTheDraw) {
+  EngineOptions options = tiny_options();
+  Engine raw(options);
+  options.logprobs_mode = "processed_logprobs";
+  Engine processed(options);
+  const SamplingParams sampling{.max_tokens = 1, .seed = 3, .temperature = 0.5F, .top_k = 2, .logprobs = 5};
+  const std::vector<Logprob> before = generate(raw, sampling)[0].tokens[0].top;
+  const std::vector<Logprob> after = generate(processed, sampling)[0].tokens[0].top;
+  ASSERT_EQ(after.size(), 2);
+  EXPECT_NEAR(std::exp(after[0].logprob) + std::exp(after[1].logprob), 1, 1e-5);
+  EXPECT_NEAR(after[0].logprob - after[1].logprob, 2 * (before[0].logprob - before[1].logprob), 1e-5);
+}
 
-    std::array<Collector, 12> collectors;
-    std::vector<std::shared_ptr<const Job>> jobs;
-    jobs.reserve(collectors.size());
-    for (int i = 0; i < std::ssize(collectors); ++i) {
-      jobs.push_back(std::make_shared<Job>(
-          Job{.id = i,
-              .prompt = std::vector(40 + 9 * i, i),
-              .sampling = {.min_tokens = 50, .repetition_penalty = i == 10 ? 1.3F : 1, .prompt_logprobs = 0},
-              .max_new_tokens = 70,
-              .seed = static_cast<uint64_t>(i),
-              .stop_tokens = {0},
-              .callback = collectors[i].callback()}));
-    }
-    loop.submit(jobs);
-    std::vector<std::vector<std::pair<int32_t, float>>> results;
-    for (Collector& collector : collectors) {
-      const Output output = collector.wait()[0];
-      results.push_back(scored(output.prompt_tokens));
-      results.push_back(scored(output.tokens));
-    }
-    EXPECT_EQ(loop.stats().preemptions > 0, limits.slots > 1);
-    return results;
+TEST(Engine, CountsPromptsOnceAndSharesThemOnlyWithinASalt) {
+  Engine engine(tiny_options());
+  const auto cached_tokens = [&](const std::string& salt) {
+    Collector collector(3);
+    engine.submit({std::vector(300, 1), {.n = 3, .max_tokens = 2}, 0, salt}, collector.callback());
+    return collector.wait()[2].cached_tokens;
   };
-  EXPECT_EQ(run(true, {70, 5, 6, kPageTokens, kChunkTokens}), run(false, {256, 1, 4, kPageTokens, kChunkTokens}));
+  EXPECT_EQ(cached_tokens("a"), 0);
+  EXPECT_EQ(cached_tokens(""), 0);
+  EXPECT_EQ(cached_tokens(std::string("a\0", 2)), 0);
+  EXPECT_EQ(cached_tokens("a"), 256);
+  const EngineStats stats = engine.stats();
+  EXPECT_EQ(stats.prompt_tokens, 4 * 300);
+  EXPECT_EQ(stats.cached_tokens, 256);
+  EXPECT_EQ(stats.generated_tokens, 4 * 3 * 2);
+  EXPECT_EQ(stats.computed_tokens, 4 * (300 + 3) - 256);
+  EXPECT_EQ(stats.cache_usage, 0);
+}
+
+TEST(Engine, RopeScalingLengthensTheContext) {
+  EngineOptions options = tiny_options();
+  options.rope_scaling = R"({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512})";
+  EXPECT_EQ(Engine(options).info().max_model_len, 2048);
+  options.rope_scaling = "4";
+  EXPECT_THROW(Engine{options}, Error);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
 isobit_test(scheduler isobit_scheduler)
 
-add_executable(scheduler_benchmark benchmark/scheduler_benchmark.cpp)
+add_executable(scheduler_benchmark EXCLUDE_FROM_ALL benchmark/scheduler_benchmark.cpp)
 target_link_libraries(scheduler_benchmark PRIVATE isobit_scheduler)

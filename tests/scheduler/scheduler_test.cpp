@@ -12,7 +12,11 @@ namespace {
 constexpr int kPage = 64;
 
 SchedulerLimits roomy(int seats = 16) {
-  return {.step_tokens = 512, .seats = seats, .pools = {{{200}, {0}, {seats + 8}}}, .page_tokens = kPage, .two_forms = true};
+  return {.step_tokens = 512,
+          .seats = seats,
+          .pools = {{{200}, {0}, {seats + 8}}},
+          .page_tokens = kPage,
+          .two_forms = true};
 }
 
 SchedulerLimits hybrid() {
@@ -99,8 +103,9 @@ TEST(Scheduler, ChoicesShareOnePrefillWithOrWithoutTheCache) {
     for (const bool caches : {false, true}) {
       limits.caches_prefixes = caches;
       Simulation simulation(limits);
-      EXPECT_EQ(serve(simulation, {{.prompt = text(0, 1000), .max_new_tokens = 3, .choices = 8, .scores_prompt = true}}),
-                1000 + 8 * 2);
+      EXPECT_EQ(
+          serve(simulation, {{.prompt = text(0, 1000), .max_new_tokens = 3, .choices = 8, .scores_prompt = true}}),
+          1000 + 8 * 2);
     }
   }
 }

@@ -147,7 +147,8 @@ void Simulation::check_shape(const Plan& plan) const {
     require(live_.contains(work.id), "work for a sequence that has ended");
     const auto prompt = std::ssize(live_.at(work.id).request->prompt);
     require(work.rows > 0 && slots.insert(work.slot).second, "empty work, or a slot used twice");
-    require(work.generated ? work.position >= prompt : work.position + work.rows <= prompt, "a token in the wrong form");
+    require(work.generated ? work.position >= prompt : work.position + work.rows <= prompt,
+            "a token in the wrong form");
     require(work.generated || work.position % as_misread(limits_, bug_).chunk_tokens() == 0, "a chunk was cut");
     rows += work.rows;
   }

@@ -57,7 +57,9 @@ class Scenario {
     const int window = seed % 2 == 1 ? 1 + below(14) : 0;
     const bool recurrent = seed / 2 % 2 == 1;
     const int slack = one_in(3) ? 80 : 12;
-    const auto pool = [&](int least, int more) { return PoolSize{least + below(more), one_in(4) ? below(8) : INT_MAX}; };
+    const auto pool = [&](int least, int more) {
+      return PoolSize{least + below(more), one_in(4) ? below(8) : INT_MAX};
+    };
     return {.step_tokens = seats + below(one_in(2) ? 20 : 100),
             .seats = seats,
             .pools = {pool((kLongestPrompt + kLongestOutput) / kPage, slack),

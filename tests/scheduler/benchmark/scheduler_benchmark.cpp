@@ -12,7 +12,7 @@ namespace isobit {
 namespace {
 
 constexpr int kPage = 64;
-constexpr int kPages = (1 << 20) / kPage;
+constexpr int kCachePages = (1 << 20) / kPage;
 constexpr int kSeats = 256;
 constexpr int kWaiting = 5000;
 constexpr int kSteps = 20000;
@@ -32,7 +32,8 @@ void measure(const char* name, const SchedulerLimits& limits) {
   for (int step = 0; step < 2 * kSteps; ++step) {
     const SequenceId first_new = next_id;
     while (live.size() < kSeats + kWaiting) {
-      Live& added = live[next_id++] = {std::vector<int32_t>(2000, random() % 16), 100 + static_cast<int>(random() % 400)};
+      Live& added =
+          live[next_id++] = {std::vector<int32_t>(2000, random() % 16), 100 + static_cast<int>(random() % 400)};
       added.prompt.resize(2001 + random() % 2000, static_cast<int32_t>(next_id));
     }
 
@@ -60,13 +61,16 @@ void measure(const char* name, const SchedulerLimits& limits) {
 
 int main() {
   using namespace isobit;
-  SchedulerLimits limits{
-      .step_tokens = 2048, .seats = kSeats, .pools = {{{kPages}, {0}, {2 * kSeats}}}, .page_tokens = kPage, .two_forms = true};
+  SchedulerLimits limits{.step_tokens = 2048,
+                         .seats = kSeats,
+                         .pools = {{{kCachePages}, {0}, {2 * kSeats}}},
+                         .page_tokens = kPage,
+                         .two_forms = true};
   measure("dense", limits);
   limits.recurrent = true;
   measure("hybrid", limits);
   limits.recurrent = false;
   limits.window = 1024;
-  limits.pools[kWindowPages] = {kPages / 2};
+  limits.pools[kWindowPages] = {kCachePages / 2};
   measure("windowed", limits);
 }
