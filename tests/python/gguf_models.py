@@ -1,10 +1,13 @@
 """Small models with tokenizers, whose rows are whole blocks of every type and whose shapes llama.cpp accepts."""
 
+import atexit
 import functools
 import json
 import random
+import shutil
+from pathlib import Path
+from tempfile import mkdtemp
 
-import pytest
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import Metaspace
@@ -96,17 +99,12 @@ def with_sentencepiece(folder):
 
 
 @functools.cache
-def saved_model(architecture, root):
-    folder = save_random_model(Recipe(SIZES | CONFIGS[architecture], "float32"), root / f"for-gguf-{architecture}")
-    return (
-        with_sentencepiece(folder) if architecture == "gemma3" else with_tokenizer(folder, root / f"{folder.name}-text")
-    )
-
-
-@pytest.fixture
-def source_model(tmp_path_factory):
-    """Maps an architecture to the folder that transformers saved."""
-    return functools.partial(saved_model, root=tmp_path_factory.getbasetemp())
+def saved_model(architecture):
+    """The folder that transformers saved. It lasts until the tests end."""
+    root = Path(mkdtemp(prefix="isobit-"))
+    atexit.register(shutil.rmtree, root)
+    folder = save_random_model(Recipe(SIZES | CONFIGS[architecture], "float32"), root / "saved")
+    return with_sentencepiece(folder) if architecture == "gemma3" else with_tokenizer(folder, root / "with-text")
 
 
 def prompt_logprobs(address, ids, alternatives=0):

@@ -73,7 +73,7 @@ def rearrange(name, tensor, architecture, text):
         return interleave(tensor, int(part == "ssm_out"), keys, width)
     if part in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
         return interleave(tensor, 0, keys, 1)
-    return tensor.squeeze() if part == "ffn_gate_inp_shexp" else tensor
+    return tensor
 
 
 def layout(tensors, architecture, text, fuse_experts):

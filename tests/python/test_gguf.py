@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from completions import call, complete, random_prompts
 from gguf_blocks import TYPES, decode
 from gguf_metadata import tokenizer_metadata
-from gguf_models import CONFIGS, GEMMA_TEMPLATE, random_text, score, serve_small, source_model  # noqa: F401
+from gguf_models import CONFIGS, GEMMA_TEMPLATE, random_text, saved_model, score, serve_small
 from gguf_writer import convert, every_type, save_gguf, write_gguf
 from program import BINARY, DEVICES, SHARED
 from text_model import tokenizer_of
@@ -50,9 +50,9 @@ def scores_of(model, *flags):
     ("architecture", "types", "fuse_experts"),
     [*((name, None, False) for name in CONFIGS), ("qwen35", "Q4_K_M", False), ("qwen35moe", "Q5_K_M", True)],
 )
-def test_a_file_matches_its_values_as_safetensors(source_model, tmp_path, architecture, types, fuse_experts):
+def test_a_file_matches_its_values_as_safetensors(tmp_path, architecture, types, fuse_experts):
     """Both kinds of Qwen3.5 have 2 key heads and 6 value heads."""
-    source, file = source_model(architecture), tmp_path / "model.gguf"
+    source, file = saved_model(architecture), tmp_path / "model.gguf"
     weights = write_gguf(source, file, types or every_type(), fuse_experts=fuse_experts)
     assert scores_of(file) == pytest.approx(scores_of(save_twin(source, weights, tmp_path / "twin")), abs=3e-4)
 
@@ -66,25 +66,25 @@ def test_a_file_matches_its_values_as_safetensors(source_model, tmp_path, archit
         ("gemma3", {"sliding_window": 9}),
     ],
 )
-def test_overrides_mean_what_they_do_for_safetensors(source_model, tmp_path, architecture, overrides):
-    source, file = source_model(architecture), tmp_path / "model.gguf"
+def test_overrides_mean_what_they_do_for_safetensors(tmp_path, architecture, overrides):
+    source, file = saved_model(architecture), tmp_path / "model.gguf"
     write_gguf(source, file)
     flags = ["--hf-overrides", json.dumps(overrides)]
     assert scores_of(file, *flags) == pytest.approx(scores_of(source, *flags), abs=3e-4)
 
 
-def test_a_block_for_further_predictions_is_ignored(source_model, tmp_path):
-    (architecture, keys, tensors), _ = convert(source_model("qwen35"))
+def test_a_block_for_further_predictions_is_ignored(tmp_path):
+    (architecture, keys, tensors), _ = convert(saved_model("qwen35"))
     keys |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
     keys["qwen35.attention.recurrent_layers"] = [True, False, False]
     save_gguf(
         tmp_path / "a.gguf", architecture, keys, tensors | {"blk.2.nextn.enorm.weight": tensors["output_norm.weight"]}
     )
-    assert scores_of(tmp_path / "a.gguf") == pytest.approx(scores_of(source_model("qwen35")), abs=3e-4)
+    assert scores_of(tmp_path / "a.gguf") == pytest.approx(scores_of(saved_model("qwen35")), abs=3e-4)
 
 
-def test_parts_and_folders_give_the_bits_of_one_file(source_model, tmp_path):
-    contents, _ = convert(source_model("llama"), "Q4_K_M")
+def test_parts_and_folders_give_the_bits_of_one_file(tmp_path):
+    contents, _ = convert(saved_model("llama"), "Q4_K_M")
     (tmp_path / "parts").mkdir()
     save_gguf(tmp_path / "one-Q4_K_M.gguf", *contents)
     save_gguf(tmp_path / "parts/x.gguf", *contents, split_max_tensors=20, small_first_shard=True)
@@ -95,14 +95,14 @@ def test_parts_and_folders_give_the_bits_of_one_file(source_model, tmp_path):
         assert scores_of(f"{tmp_path}{model}").equal(expected)
 
 
-def test_a_file_with_no_tokenizer_takes_ids_or_another_files_tokenizer(source_model, tmp_path):
-    write_gguf(source_model("qwen2"), tmp_path / "bare.gguf", metadata={"tokenizer.ggml.model": "none"})
-    write_gguf(source_model("gemma3"), tmp_path / "other.gguf")
+def test_a_file_with_no_tokenizer_takes_ids_or_another_files_tokenizer(tmp_path):
+    write_gguf(saved_model("qwen2"), tmp_path / "bare.gguf", metadata={"tokenizer.ggml.model": "none"})
+    write_gguf(saved_model("gemma3"), tmp_path / "other.gguf")
     with serve_small(tmp_path / "bare.gguf") as address:
         assert not call(address, "/server_info")["has_tokenizer"]
         complete(address, [IDS], 2)
     with serve_small(tmp_path / "bare.gguf", "--tokenizer", tmp_path / "other.gguf") as address:
-        assert call(address, "/tokenize", {"messages": CHAT})["tokens"] == chat_ids(source_model("gemma3"))
+        assert call(address, "/tokenize", {"messages": CHAT})["tokens"] == chat_ids(saved_model("gemma3"))
 
 
 def chat_ids(folder):
@@ -112,8 +112,8 @@ def chat_ids(folder):
 
 @pytest.mark.parametrize("dtype", ["auto", "float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_lone_gemma_file_chats_in_every_dtype(source_model, tmp_path, device, dtype):
-    source, file = source_model("gemma3"), tmp_path / "gemma-3-Q5_K_M.gguf"
+def test_a_lone_gemma_file_chats_in_every_dtype(tmp_path, device, dtype):
+    source, file = saved_model("gemma3"), tmp_path / "gemma-3-Q5_K_M.gguf"
     write_gguf(source, file, "Q5_K_M")
     with serve_small(file, device=device, dtype=dtype) as address:
         body = {"messages": CHAT, "max_tokens": 8, "seed": 0, "ignore_eos": True, "return_token_ids": True}
@@ -126,8 +126,8 @@ def test_a_lone_gemma_file_chats_in_every_dtype(source_model, tmp_path, device, 
 @pytest.mark.parametrize(
     "template", [GEMMA_TEMPLATE, GEMMA_TEMPLATE.removeprefix("{{ bos_token }}")], ids=["kept", "cut"]
 )
-def test_a_chat_has_exactly_one_bos(source_model, tmp_path, template):
-    source, file = source_model("gemma3"), tmp_path / "model.gguf"
+def test_a_chat_has_exactly_one_bos(tmp_path, template):
+    source, file = saved_model("gemma3"), tmp_path / "model.gguf"
     write_gguf(source, file, metadata={"tokenizer.chat_template": template})
     expected = chat_ids(source)
     assert (expected[0], expected.count(2)) == (2, 1)
@@ -138,8 +138,8 @@ def test_a_chat_has_exactly_one_bos(source_model, tmp_path, template):
         assert call(address, "/tokenize", {"prompt": "a"})["tokens"].count(2) == 1
 
 
-def test_stop_tokens_and_sampling_defaults_come_from_the_file(source_model, tmp_path):
-    source, file = source_model("gemma3"), tmp_path / "model.gguf"
+def test_stop_tokens_and_sampling_defaults_come_from_the_file(tmp_path):
+    source, file = saved_model("gemma3"), tmp_path / "model.gguf"
     defaults = {"temp": 0.5, "top_k": 64, "top_p": 0.75, "min_p": 0.125, "penalty_repeat": 1.25}
     write_gguf(source, file, metadata={f"general.sampling.{key}": value for key, value in defaults.items()})
     with serve_small(file) as address:
@@ -149,8 +149,8 @@ def test_stop_tokens_and_sampling_defaults_come_from_the_file(source_model, tmp_
             assert call(address, "/v1/completions", body)["choices"][0]["finish_reason"] == reason
 
 
-def test_sentencepiece_scores_give_the_ids_of_the_merges(source_model, tmp_path):
-    source, text = source_model("gemma3"), random_text(20000, 1, "etaoinshrdlu   é東🙂\nß▁")
+def test_sentencepiece_scores_give_the_ids_of_the_merges(tmp_path):
+    source, text = saved_model("gemma3"), random_text(20000, 1, "etaoinshrdlu   é東🙂\nß▁")
     write_gguf(source, tmp_path / "model.gguf")
     with serve_small(tmp_path / "model.gguf") as address:
         assert call(address, "/tokenize", {"prompt": text})["tokens"] == tokenizer_of(source).encode(text).ids
@@ -169,7 +169,7 @@ def read_lines(name):
         ("llama3.1", "llama", 128256, "llama-bpe"),
     ],
 )
-def test_real_vocabularies_give_the_published_ids(source_model, tmp_path, family, architecture, size, llama_cpp_name):
+def test_real_vocabularies_give_the_published_ids(tmp_path, family, architecture, size, llama_cpp_name):
     for packed in (SHARED / "tokenizers" / family).iterdir():
         (tmp_path / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
     save_gguf(tmp_path / "vocabulary.gguf", architecture, tokenizer_metadata(tmp_path, architecture, size), {})
@@ -179,7 +179,7 @@ def test_real_vocabularies_give_the_published_ids(source_model, tmp_path, family
         for i, line in enumerate(read_lines(f"ggml-vocab-{llama_cpp_name}.gguf.out")):
             cases.append({"text": texts[i][i > 0 :], "ids": list(map(int, line.split()))})
     flags = ["--load-format", "dummy", "--hf-overrides", json.dumps({"vocab_size": size})]
-    with serve_small(source_model("qwen2"), "--tokenizer", tmp_path / "vocabulary.gguf", *flags) as address:
+    with serve_small(saved_model("qwen2"), "--tokenizer", tmp_path / "vocabulary.gguf", *flags) as address:
         for case in cases:
             ids = call(address, "/tokenize", {"prompt": case["text"], "add_special_tokens": False})["tokens"]
             assert ids == case["ids"], case["text"]

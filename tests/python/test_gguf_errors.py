@@ -15,8 +15,8 @@ FLOATS = "F32", np.ones(256, np.float32)
 
 
 @pytest.fixture(scope="module")
-def contents(tmp_path_factory):
-    return convert(saved_model("llama", tmp_path_factory.getbasetemp()), "Q4_K_M")[0]
+def contents():
+    return convert(saved_model("llama"), "Q4_K_M")[0]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, scan_cache_dir, try_to_load_from_cache
+from huggingface_hub import _CACHED_NO_EXIST, HfApi, hf_hub_download, scan_cache_dir, try_to_load_from_cache
 
 from gguf_writer import convert, save_gguf
 from loading import BRIEFLY, load, refusal
@@ -298,6 +298,12 @@ def test_a_tag_downloads_its_gguf_files_alone_and_then_works_offline(gguf_hub, e
     load(f"{MODEL}:{tag}", env=env | {"HF_HUB_OFFLINE": 1})
     gguf_hub.lists_files = False
     load(f"{MODEL}:{tag}", env=env)
+
+
+def test_the_mock_lists_files_where_huggingface_hub_looks(gguf_hub):
+    commit = gguf_hub.refs["main"]
+    info = HfApi(gguf_hub.address, token=False).model_info(MODEL, revision=commit)
+    assert [file.rfilename for file in info.siblings] == list(gguf_hub.commits[commit])
 
 
 def test_a_missing_or_wrong_tag_shows_the_choices(gguf_hub, env):

@@ -1,9 +1,11 @@
 """Our writer and our reader could share a mistake, so llama.cpp runs the same files. Its programs must be on PATH."""
 
 import inspect
+import json
 import shutil
 import subprocess
 import textwrap
+import unicodedata
 
 import gguf
 import pytest
@@ -11,7 +13,7 @@ import torch
 
 from completions import call
 from gguf_metadata import tokenizer_metadata
-from gguf_models import CONFIGS, prompt_logprobs, random_text, score, serve_small, source_model  # noqa: F401
+from gguf_models import CONFIGS, prompt_logprobs, random_text, saved_model, score, serve_small
 from gguf_writer import every_type, save_gguf, write_gguf
 from program import SHARED
 
@@ -26,18 +28,29 @@ def tool(name, *arguments):
     return result.stdout
 
 
+def llama_cpp_ids(file, text):
+    prompt = file.with_suffix(".txt")
+    prompt.write_bytes(text.encode())
+    return json.loads(tool("tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape", "--log-disable"))
+
+
+def padded(file, text):
+    """llama-results allocates too little unless the tokens are a multiple of four. Each digit is a token."""
+    return f"{text}7" + "7" * (-len(llama_cpp_ids(file, f"{text}7")) % 4)
+
+
 def run_llama_cpp(file, text, *flags):
     """Returns the ids of the text, and the logprobs of every token after each id but the last."""
     prompt, output = file.with_suffix(".txt"), file.with_suffix(".logits")
     prompt.write_text(text)
-    tool("results", "-m", file, "-f", prompt, "-o", output, "-c", 1024, "-t", 1, "-ngl", 0, "--no-warmup", *flags)
+    tool("results", "-m", file, "-f", prompt, "-o", output, "-c", 1024, "-t", 1, "-ngl", 0, *flags)
     ids, logits = (torch.tensor(tensor.data) for tensor in gguf.GGUFReader(output).tensors)
     return ids.tolist(), logits.view(len(ids), -1)[:-1].log_softmax(-1)
 
 
 def compare(file, *flags):
     """Returns the RMS difference of the logprobs."""
-    text = random_text(300)
+    text = padded(file, random_text(300))
     ids, theirs = run_llama_cpp(file, text, *flags)
     with serve_small(file) as address:
         assert call(address, "/tokenize", {"prompt": text})["tokens"] == ids
@@ -45,16 +58,16 @@ def compare(file, *flags):
 
 
 @pytest.mark.parametrize("architecture", CONFIGS)
-def test_every_family_gives_llama_cpps_logits(source_model, tmp_path, report, architecture):
-    write_gguf(source_model(architecture), tmp_path / "model.gguf", fuse_experts=architecture == "qwen35moe")
+def test_every_family_gives_llama_cpps_logits(tmp_path, report, architecture):
+    write_gguf(saved_model(architecture), tmp_path / "model.gguf", fuse_experts=architecture == "qwen35moe")
     difference = compare(tmp_path / "model.gguf", *FLOAT32_CACHE)
     report(f"{architecture} in F32 differs from llama.cpp by an RMS of {difference:.1e}")
     # llama.cpp takes GELU from a 16-bit table.
     assert difference < (3e-3 if architecture == "gemma3" else 1e-4)
 
 
-def test_every_type_is_read_as_llama_cpp_reads_it(source_model, tmp_path):
-    write_gguf(source_model("qwen3"), tmp_path / "mixed.gguf", every_type())
+def test_every_type_is_read_as_llama_cpp_reads_it(tmp_path):
+    write_gguf(saved_model("qwen3"), tmp_path / "mixed.gguf", every_type())
     tool("quantize", "--allow-requantize", tmp_path / "mixed.gguf", tmp_path / "decoded.gguf", "F32", 1)
     tool("gguf-split", "--split-max-tensors", 10, tmp_path / "mixed.gguf", tmp_path / "part")
     ids = list(range(3, 100))
@@ -75,19 +88,16 @@ def test_every_type_is_read_as_llama_cpp_reads_it(source_model, tmp_path):
         ("gemma3", "Q5_K_M"),
     ],
 )
-def test_files_from_llama_quantize_load(source_model, tmp_path, architecture, mix):
-    write_gguf(source_model(architecture), tmp_path / "source.gguf")
+def test_files_from_llama_quantize_load(tmp_path, architecture, mix):
+    write_gguf(saved_model(architecture), tmp_path / "source.gguf")
     tool("quantize", tmp_path / "source.gguf", tmp_path / "model.gguf", mix, 1)
     # llama.cpp rounds activations to 8 bits. Unrelated logits would differ by more than 2.
     assert compare(tmp_path / "model.gguf") < 0.25
 
 
 def assert_same_ids(model, vocabulary, text):
-    prompt = vocabulary.parent / "prompt.txt"
-    prompt.write_bytes(text.encode())
-    theirs = tool("tokenize", "-m", vocabulary, "-f", prompt, "--ids", "--no-escape", "--log-disable")
     with serve_small(model, "--tokenizer", vocabulary) as address:
-        assert call(address, "/tokenize", {"prompt": text})["tokens"] == list(map(int, theirs.strip("[]\n").split(",")))
+        assert call(address, "/tokenize", {"prompt": text})["tokens"] == llama_cpp_ids(vocabulary, text)
 
 
 AWKWARD_TEXT = inspect.getsource(textwrap) + random_text(
@@ -96,17 +106,19 @@ AWKWARD_TEXT = inspect.getsource(textwrap) + random_text(
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["llama-bpe", "smaug-bpe", "qwen2", "qwen35", "gpt-2", "smollm"])
-def test_pre_tokenizers_give_llama_cpps_ids(source_model, real_model, tmp_path, name):
+@pytest.mark.parametrize("name", ["llama-bpe", "smaug-bpe", "tekken", "qwen2", "qwen35", "gpt-2", "smollm"])
+def test_pre_tokenizers_give_llama_cpps_ids(real_model, tmp_path, name):
     keys = tokenizer_metadata(real_model, "llama", 49152) | {"tokenizer.ggml.pre": name}
     save_gguf(tmp_path / "vocabulary.gguf", "llama", keys, {})
-    assert_same_ids(source_model("qwen2"), tmp_path / "vocabulary.gguf", AWKWARD_TEXT)
+    # llama.cpp's version of tekken's pattern leaves out combining marks.
+    text = "".join(letter for letter in AWKWARD_TEXT if name != "tekken" or unicodedata.category(letter)[0] != "M")
+    assert_same_ids(saved_model("qwen2"), tmp_path / "vocabulary.gguf", text)
 
 
 @pytest.mark.shared
-def test_sentencepiece_with_tied_scores_gives_llama_cpps_ids(source_model, tmp_path):
+def test_sentencepiece_with_tied_scores_gives_llama_cpps_ids(tmp_path):
     vocabulary = shutil.copyfile(SHARED / "tokenizers/vectors/ggml-vocab-llama-spm.gguf", tmp_path / "vocabulary.gguf")
-    assert_same_ids(source_model("qwen2"), vocabulary, f"{AWKWARD_TEXT}</s>a<s> b")
+    assert_same_ids(saved_model("qwen2"), vocabulary, f"{AWKWARD_TEXT}</s>a<s> b")
 
 
 def divergence(reference, tokens, logprobs):
@@ -127,7 +139,7 @@ def test_a_real_model_diverges_no_more_than_in_llama_cpp(real_model, tmp_path, r
     write_gguf(real_model, source, metadata={"tokenizer.ggml.pre": "smollm"})
     tool("quantize", source, file, mix, 2)
     tool("quantize", "--allow-requantize", file, decoded, "F32", 2)
-    text = inspect.getdoc(textwrap.TextWrapper) + inspect.getdoc(inspect)
+    text = padded(file, inspect.getdoc(textwrap.TextWrapper) + inspect.getdoc(inspect))
     ids, theirs = run_llama_cpp(file, text)
     original, same_values = (run_llama_cpp(model, text, *FLOAT32_CACHE)[1] for model in (source, decoded))
     for dtype in ("float32", "bfloat16", "auto"):
