@@ -11,7 +11,7 @@ namespace isobit::cpu {
   namespace NAMESPACE {                           \
   int panel_width();                              \
   bool has_bf16_dot();                            \
-  int byte_dot_bits();                            \
+  ByteProducts byte_products();                            \
   AddNormedKernel add_normed;                     \
   MixtureKernel mix_experts;                      \
   RmsNormKernel rms_norm;                         \
@@ -34,7 +34,7 @@ std::string_view target_name(int64_t target) {
 #define ISOBIT_RETURN_KERNELS(TARGET, NAMESPACE)                                                       \
   if (target == (TARGET)) {                                                                            \
     return {.instruction_set = target_name(target),                                                    \
-            .unit = {NAMESPACE::panel_width(), NAMESPACE::has_bf16_dot(), NAMESPACE::byte_dot_bits()}, \
+            .unit = {NAMESPACE::panel_width(), NAMESPACE::has_bf16_dot(), NAMESPACE::byte_products()}, \
             .rms_norm = NAMESPACE::rms_norm,                                                           \
             .add_normed = NAMESPACE::add_normed,                                                       \
             .linear = NAMESPACE::linear,                                                               \

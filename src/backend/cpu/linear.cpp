@@ -14,9 +14,6 @@ namespace {
 constexpr int kTaskSums = kBlockRows * kPanelWidth;
 static_assert(kTileRows * kMaxTilePanels <= kBlockRows, "only blocks of one tile have wider strips");
 
-// Strips are wide when rows are few. Memory is then the limit, and is fastest when read just this far ahead.
-constexpr int kStreamAheadBytes = 512;
-
 // The panels of a strip lie far apart, so that successive tasks extend the same few streams through memory.
 struct Task {
   int first_row;
@@ -96,9 +93,11 @@ void run_gated(const Linear& op, const Task& task) {
 }
 
 void round_inputs(ThreadPool& pool, const Linear& op) {
-  for (const Inputs inputs : {Inputs::kBytes, Inputs::kWords, Inputs::kTwoWords}) {
-    if (std::ranges::count(op.weight.parts, inputs, &PackedWeight::Part::inputs) == 0) continue;
-    pool.run(op.x.rows, [&](int row, int /*thread*/) { round_row(op.x, row, inputs); });
+  const auto& parts = op.weight.parts;
+  for (auto part = parts.begin(); part != parts.end(); ++part) {
+    const bool is_new = std::ranges::find(parts, part->inputs, &PackedWeight::Part::inputs) == part;
+    if (!is_new || part->inputs == Inputs::kOperand) continue;
+    pool.run(op.x.rows, [&](int row, int /*thread*/) { round_row(op.x, row, part->inputs); });
   }
 }
 

@@ -22,6 +22,9 @@ constexpr int tile_panels(int rows) {
   return 2 * rows <= kTileRows ? 2 : 1;
 }
 
+// Strips are wide when rows are few. Memory is then the limit, and is fastest when read just this far ahead.
+constexpr int kStreamAheadBytes = 512;
+
 // A task multiplies a block of rows by a strip of panels. The rows stay in cache from one strip to the next.
 constexpr int kBlockRows = 16 * kTileRows;
 
@@ -48,9 +51,13 @@ struct Product {
 // An output's bits depend on its row of x and its column of the panel, and on nothing else in `product`.
 void multiply(Layout layout, const Product& product);
 
+constexpr ByteProducts kByteProducts = HWY_TARGET == HWY_AVX3_ZEN4  ? ByteProducts::kQuadsTo32Bits
+                                       : HWY_ARCH_X86 && kLanes > 4 ? ByteProducts::kPairsTo16Bits
+                                                                    : ByteProducts::kNone;
+
 struct QuantizedProduct {
   RoundedRows x;
-  int rows;  // at most kBlockRows
+  int rows;  // times panel_count, at most kBlockRows
   int inputs;
   const std::byte* panels;
   size_t panel_bytes;

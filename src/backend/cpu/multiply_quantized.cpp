@@ -13,8 +13,6 @@ HWY_BEFORE_NAMESPACE();
 namespace isobit::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kAheadBytes = 1024;
-
 // A group as it is stored, which is unpacked in registers.
 template <typename Block, typename Dot>
 class PackedGroup {
@@ -25,7 +23,7 @@ class PackedGroup {
   HWY_INLINE void prefetch() const {
     constexpr int kShare = ceil_div(L::kBytes * kPanelWidth, L::kGroups);
 #pragma GCC unroll 32
-    for (int line = 0; line < kShare; line += kLineBytes) hwy::Prefetch(block_ + group_ * kShare + kAheadBytes + line);
+    for (int line = 0; line < kShare; line += kLineBytes) hwy::Prefetch(block_ + group_ * kShare + kStreamAheadBytes + line);
   }
 
   HWY_INLINE Ints weights(int step, int half) const {
@@ -103,66 +101,74 @@ class PackedGroup {
   int group_;
 };
 
-using PanelKernel = void(const std::byte* panel, RoundedRows x, int inputs, int rows, float* sums);
-
-// With kRows of 0, there may be any number.
+// Adds to sums[panel][row]. With kRows of 0, there may be any number. The panels advance together, since memory is
+// fastest when it is read in a few streams at once.
 template <typename Block, typename Dot, int kRows>
-HWY_NOINLINE void multiply_panel(const std::byte* panel, RoundedRows x, int inputs, int rows,
-                                 float* HWY_RESTRICT sums) {
+HWY_NOINLINE void multiply_panels(const QuantizedProduct& product, int rows, float* HWY_RESTRICT sums) {
   using L = QuantizedLayout<Block>;
-  for (int done = 0; done < inputs; done += Block::kValues, panel += L::kBytes * kPanelWidth) {
+  const std::byte* x = product.x.groups;
+  const size_t x_stride = product.x.stride;
+  const size_t panel_bytes = product.panel_bytes;
+  const int panels = product.panel_count;
+  const std::byte* end = product.panels + size_t{L::kBytes} * kPanelWidth * (product.inputs / Block::kValues);
+  for (const std::byte* block = product.panels; block != end; block += L::kBytes * kPanelWidth) {
 #pragma GCC unroll 1
-    for (int i = 0; i < L::kGroups; ++i, x.data += x.stride) {
-      const PackedGroup<Block, Dot> group(panel, i);
-      const auto* groups = reinterpret_cast<const InputGroup<typename Dot::Level>*>(x.data);
-      group.prefetch();
-      if constexpr (kRows > 0) {
-        add_products<Dot, kRows>(group, groups, sums);
-      } else {
-        add_products(UnpackedGroup<Dot>(group), groups, rows, sums);
+    for (int i = 0; i < L::kGroups; ++i, x += x_stride) {
+#pragma GCC unroll 1
+      for (int panel = 0; panel < panels; ++panel) {
+        const PackedGroup<Block, Dot> group(block + panel * panel_bytes, i);
+        const auto* inputs = reinterpret_cast<const Dot::Input*>(x);
+        group.prefetch();
+        if constexpr (kRows > 0) {
+          add_products<Dot, kRows>(group, inputs, sums + panel * kRows * kPanelWidth);
+        } else {
+          add_products(UnpackedGroup<Dot>(group), inputs, rows, sums + panel * rows * kPanelWidth);
+        }
       }
     }
   }
 }
 
+// Bytes are unsigned codes, whose zero goes into the offset.
 template <typename Block>
-PanelKernel* choose_kernel(Inputs inputs, int rows) {
+void multiply_format(Inputs inputs, const QuantizedProduct& product, int rows, float* sums) {
   constexpr Coding kCoding = Block::kCoding;
-  constexpr int kBits = kCoding.nonlinear ? 8 : std::max(kCoding.bits, 4);
-  if constexpr (kBits <= kByteDotBits) {
-    using Dot = ByteDot<kCoding.group, kHasQuadDot ? 8 : kBits>;
-    if (inputs == Inputs::kBytes) return rows == 1 ? multiply_panel<Block, Dot, 1> : multiply_panel<Block, Dot, 0>;
+  constexpr Inputs kFastest = fastest_inputs(kCoding, kByteProducts);
+  if constexpr (kFastest != Inputs::kWords) {
+    using Dot = std::conditional_t<kFastest == Inputs::kBytes, ScaledDot<int8_t, kCoding.group, true>,
+                                   RunDot<kFastest == Inputs::kLongRuns ? 1 : 4, kCoding.group>>;
+    if (inputs == kFastest) {
+      return (rows == 1 ? multiply_panels<Block, Dot, 1> : multiply_panels<Block, Dot, 0>)(product, rows, sums);
+    }
   }
-  using Dot = WordDot<kCoding.group, kCoding.has_offset>;
+  using Dot = ScaledDot<int16_t, kCoding.group, kCoding.has_offset>;
   // The fallback instruction set is not worth more code.
   if constexpr (HWY_TARGET != HWY_SSE2) {
-    if (rows <= 2) return rows == 1 ? multiply_panel<Block, Dot, 1> : multiply_panel<Block, Dot, 2>;
+    if (rows <= 2) return (rows == 1 ? multiply_panels<Block, Dot, 1> : multiply_panels<Block, Dot, 2>)(product, rows, sums);
   }
-  return multiply_panel<Block, Dot, 0>;
+  multiply_panels<Block, Dot, 0>(product, rows, sums);
 }
 
 }  // namespace
 
-int byte_dot_bits() { return kByteDotBits; }
+ByteProducts byte_products() { return kByteProducts; }
 
 void multiply(const Format& format, Inputs inputs, const QuantizedProduct& product) {
   const int terms = terms_of(inputs);
   const int rows = product.rows * terms;
-  PanelKernel* kernel = nullptr;
+  HWY_ALIGN float sums[2 * kBlockRows * kPanelWidth];
+  std::fill_n(sums, product.panel_count * rows * kPanelWidth, 0.0F);
   std::visit(
       [&]<typename Block>(const Block&) {
-        if constexpr (Quantized<Block>) kernel = choose_kernel<Block>(inputs, rows);
+        if constexpr (Quantized<Block>) multiply_format<Block>(inputs, product, rows, sums);
       },
       format);
+  const float* next = sums;
   for (int panel = 0; panel < product.panel_count; ++panel) {
-    HWY_ALIGN float sums[2 * kBlockRows * kPanelWidth];
-    std::fill_n(sums, rows * kPanelWidth, 0.0F);
-    kernel(product.panels + panel * product.panel_bytes, product.x, product.inputs, rows, sums);
-    for (int row = 0; row < product.rows; ++row) {
+    for (int row = 0; row < product.rows; ++row, next += terms * kPanelWidth) {
       for (int i = 0; i < kPanelWidth; i += kLanes) {
-        const float* first = sums + row * terms * kPanelWidth + i;
-        store(terms == 1 ? load(first) : hn::Add(load(first), load(first + kPanelWidth)),
-              product.out + row * product.out_stride + panel * kPanelWidth + i);
+        const Floats sum = terms == 1 ? load(next + i) : hn::Add(load(next + i), load(next + kPanelWidth + i));
+        store(hn::Mul(sum, splat(product.x.scales[row])), product.out + row * product.out_stride + panel * kPanelWidth + i);
       }
     }
   }

@@ -8,15 +8,15 @@
 namespace isobit::cpu {
 namespace {
 
-Inputs choose_inputs(Dtype dtype) {
+Inputs choose_inputs(const Coding& coding, const VectorUnit& unit, Dtype dtype) {
   if (dtype == Dtype::kFloat32) return Inputs::kTwoWords;
-  return Inputs::kWords;
+  return dtype == Dtype::kAuto ? fastest_inputs(coding, unit.byte_products) : Inputs::kWords;
 }
 
 std::string_view describe(const PackedWeight::Part& part) {
-  if (part.inputs == Inputs::kBytes) return "int8 dot products";
   if (part.inputs == Inputs::kWords) return "int16 dot products";
   if (part.inputs == Inputs::kTwoWords) return "int16 dot products, two terms";
+  if (part.inputs != Inputs::kOperand) return "int8 dot products";
   return std::holds_alternative<Bf16Pairs>(part.layout) ? "bfloat16 dot products" : "float32 multiply-adds";
 }
 
@@ -42,7 +42,7 @@ PackedWeight::PackedWeight(const WeightSource& source, const VectorUnit& unit, D
     std::visit(
         [&]<typename Block>(const Block&) {
           if constexpr (Quantized<Block>) {
-            part.inputs = choose_inputs(dtype);
+            part.inputs = choose_inputs(Block::kCoding, unit, dtype);
           } else if constexpr (std::is_same_v<Block, Bf16>) {
             part.layout = pairs ? Layout(Bf16Pairs{}) : Bf16Halves{};
           } else {

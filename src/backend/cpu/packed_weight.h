@@ -14,7 +14,7 @@ namespace isobit::cpu {
 struct VectorUnit {
   int panel_width;
   bool bf16_dot;
-  int byte_dot_bits;  // of the widest codes that are multiplied faster by int8 than by int16
+  ByteProducts byte_products;
 };
 
 struct PackedWeight final : Weight {

@@ -2,6 +2,7 @@
 // a time, and the sums of these groups are scaled and added in float32.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -39,45 +40,80 @@ struct QuantizedLayout {
 
 // What a weight is multiplied by.
 enum class Inputs : uint8_t {
-  kOperand,   // the operand's own rows
-  kBytes,     // int8
-  kWords,     // int16
-  kTwoWords,  // int16, then what that left over as a second row: finer than float32
+  kOperand,  // the operand's own rows
+  kBytes,    // int8
+  kLongRuns,   // int8 whose products with codes of up to 6 bits can be summed in 16 bits, a stretch at a time
+  kShortRuns,  // the same for 8-bit codes, eight inputs at a time
+  kWords,      // int16
+  kTwoWords,   // int16, then what that left over as a second row: finer than float32
 };
 
 constexpr int terms_of(Inputs inputs) { return inputs == Inputs::kTwoWords ? 2 : 1; }
 
-// 32 inputs of one row, as scale * levels. These are held as [group][row][term].
+// 32 inputs of one row, as scale * levels.
 template <typename Level>
-struct InputGroup {
+struct ScaledGroup {
   Level levels[kGroupInputs];  // of each four int16, the middle two are swapped
   float scale;
   float sum;  // of the levels
   float half_sums[2];
 };
 
+// 32 inputs of one row, as the row's scale * multiplier * level. Of each four inputs in a run, two take its first
+// multiplier and two its second. Those are the two 16-bit sums in a lane, and widening them multiplies for free.
+template <int kRuns>
+struct RunGroup {
+  int8_t levels[kGroupInputs];
+  int16_t multipliers[kRuns][2];
+  float sum;  // of multiplier * level
+  float half_sums[2];
+};
+
 constexpr size_t group_bytes(Inputs inputs) {
-  return inputs == Inputs::kBytes ? sizeof(InputGroup<int8_t>) : sizeof(InputGroup<int16_t>);
+  if (inputs == Inputs::kBytes) return sizeof(ScaledGroup<int8_t>);
+  if (inputs == Inputs::kLongRuns) return sizeof(RunGroup<1>);
+  return inputs == Inputs::kShortRuns ? sizeof(RunGroup<4>) : sizeof(ScaledGroup<int16_t>);
 }
 
-// A matmul rounds an operand's float32 rows into the room behind them: bytes first, and then words.
+// Groups as [group][row][term], and then each row's scale.
+constexpr size_t rounded_bytes(int rows, int columns, Inputs inputs) {
+  return round_up((group_bytes(inputs) * terms_of(inputs) * (columns / kGroupInputs) + sizeof(float)) * rows, kAlignment);
+}
+
+// A matmul rounds an operand's float32 rows into the room behind them. Its parts may need two kinds of Inputs, but
+// only when one of those is kShortRuns.
 constexpr size_t rounded_offset(int rows, int columns, Inputs inputs) {
-  const size_t bytes = inputs == Inputs::kBytes ? 0 : group_bytes(Inputs::kBytes) * rows * (columns / kGroupInputs);
-  return rows * row_bytes(columns) + bytes;
+  const size_t skipped = inputs == Inputs::kShortRuns ? rounded_bytes(rows, columns, Inputs::kLongRuns) : 0;
+  return rows * row_bytes(columns) + skipped;
 }
 
 constexpr size_t operand_bytes(int rows, int columns) {
-  const size_t words = 2 * group_bytes(Inputs::kWords) * rows * (columns / kGroupInputs);
-  return round_up(rounded_offset(rows, columns, Inputs::kWords) + words, kAlignment);
+  const auto end = [&](Inputs inputs) { return rounded_offset(rows, columns, inputs) + rounded_bytes(rows, columns, inputs); };
+  return round_up(std::max(end(Inputs::kShortRuns), end(Inputs::kTwoWords)), kAlignment);
 }
 
 struct RoundedRows {
-  std::byte* data;
+  std::byte* groups;
   size_t stride;  // from one group to the next
+  float* scales;
 
-  RoundedRows(Operand x, Inputs inputs, int first_row)
-      : data(x.data + rounded_offset(x.rows, x.columns, inputs) + group_bytes(inputs) * terms_of(inputs) * first_row),
-        stride(group_bytes(inputs) * terms_of(inputs) * x.rows) {}
+  RoundedRows(Operand x, Inputs inputs, int first_row) {
+    std::byte* start = x.data + rounded_offset(x.rows, x.columns, inputs);
+    groups = start + group_bytes(inputs) * terms_of(inputs) * first_row;
+    stride = group_bytes(inputs) * terms_of(inputs) * x.rows;
+    scales = reinterpret_cast<float*>(start + stride * (x.columns / kGroupInputs)) + first_row;
+  }
 };
+
+// The instructions that multiply bytes.
+enum class ByteProducts : uint8_t { kNone, kPairsTo16Bits, kQuadsTo32Bits };
+
+constexpr Inputs fastest_inputs(const Coding& coding, ByteProducts products) {
+  if (products == ByteProducts::kNone) return Inputs::kWords;
+  if (products == ByteProducts::kQuadsTo32Bits) return Inputs::kBytes;
+  // A long run has room for 5 bits times 32 inputs, or 6 bits times 16.
+  const bool fits = !coding.nonlinear && (coding.group << coding.bits) <= 32 << 5;
+  return fits ? Inputs::kLongRuns : Inputs::kShortRuns;
+}
 
 }  // namespace isobit::cpu
