@@ -26,6 +26,8 @@ struct Mixer {
   int input_columns;
   int output_columns;
   std::function<void(const Step&, Matrix, Operand)> run;
+  int window = 0;
+  std::function<void(int position, float* input)> distort;
 };
 
 int pages_of(const Sequence& sequence) { return ceil_div(sequence.length, kPageTokens); }
@@ -43,7 +45,21 @@ StepLimits limits_of(const std::vector<Sequence>& sequences) {
   return limits;
 }
 
-// Returns the outputs of each sequence in turn. Sequence i has the slot i.
+Floats inputs_of(const Mixer& mixer, int length, uint64_t seed) {
+  Floats inputs = normal_values(size_t{1} * length * mixer.input_columns, seed, 1, 0.2F);
+  for (int i = 0; mixer.distort && i < length; ++i) mixer.distort(i, &inputs[size_t{1} * i * mixer.input_columns]);
+  return inputs;
+}
+
+// Points the entries of the page table that the span does not see at a page that nothing writes.
+SpanPlan with_unseen_pages_poisoned(SpanPlan plan, int window, int32_t poisoned_page) {
+  const int first_key = window > 0 ? std::max(0, plan.position + 1 - window) : 0;
+  std::fill_n(plan.pages.begin(), first_key / kPageTokens, poisoned_page);
+  std::fill(plan.pages.begin() + ceil_div(plan.position + plan.rows, kPageTokens), plan.pages.end(), poisoned_page);
+  return plan;
+}
+
+// Returns the outputs of each sequence in turn. Sequence i has the slot i. The cache needs one page to spare.
 Floats run_sequences(Rig& rig, const Mixer& mixer, const std::vector<Sequence>& sequences, Cut cut) {
   std::vector<int32_t> free_pages(page_count(sequences));
   std::iota(free_pages.begin(), free_pages.end(), 0);
@@ -54,7 +70,7 @@ Floats run_sequences(Rig& rig, const Mixer& mixer, const std::vector<Sequence>& 
     progress.push_back({.slot = static_cast<int>(progress.size())});
     progress.back().pages.assign(free_pages.end() - pages_of(sequence), free_pages.end());
     free_pages.resize(free_pages.size() - pages_of(sequence));
-    inputs.push_back(normal_values(size_t{1} * sequence.length * mixer.input_columns, inputs.size(), 1, 0.2F));
+    inputs.push_back(inputs_of(mixer, sequence.length, inputs.size()));
   }
 
   const auto identity = rig.identity(mixer.output_columns);
@@ -67,7 +83,7 @@ Floats run_sequences(Rig& rig, const Mixer& mixer, const std::vector<Sequence>& 
       plan.generated = plan.position >= sequence.prompt;
       plan.rows = plan.generated ? std::min(cut.generated_rows, sequence.length - plan.position)
                                  : std::min(cut.prompt_rows, sequence.prompt - plan.position);
-      plans.push_back(plan);
+      plans.push_back(with_unseen_pages_poisoned(plan, mixer.window, page_count(sequences)));
       plan.position += plan.rows;
     }
     if (plans.empty()) break;
@@ -101,16 +117,19 @@ struct AttentionCase {
   int rope_pairs;
   bool has_norms;
   std::vector<Sequence> sequences = kShortSequences;
+  double first_frequency = 1;
+  std::function<void(int position, float* input)> distort;
 };
 
 Floats run_attention(Rig& rig, const AttentionCase& test, Cut cut) {
   const AttentionShape& shape = test.shape;
   std::vector<double> frequencies(test.rope_pairs);
-  for (int j = 0; j < test.rope_pairs; ++j) frequencies[j] = std::pow(1e4, -1.0 * j / test.rope_pairs);
+  for (int j = 0; j < test.rope_pairs; ++j)
+    frequencies[j] = test.first_frequency * std::pow(1e4, -1.0 * j / test.rope_pairs);
   const Rope rope{rig.upload(frequencies), test.rope_pairs};
   Attention layer{.shape = shape,
                   .score_scale = 1.5F / std::sqrt(static_cast<float>(shape.head_dim)),
-                  .cache = rig.poisoned(rig.ops().kv_page_bytes(shape) * page_count(test.sequences)),
+                  .cache = rig.poisoned(rig.ops().kv_page_bytes(shape) * (page_count(test.sequences) + 1)),
                   .workspace = rig.poisoned(rig.ops().workspace_bytes(shape, limits_of(test.sequences)))};
   if (test.has_norms) {
     layer.query_norm = {rig.upload(normal_values(shape.head_dim, 21, 0.3F, 1)), 1e-6F};
@@ -121,7 +140,17 @@ Floats run_attention(Rig& rig, const AttentionCase& test, Cut cut) {
     rig.ops().rope_rotations(step, rope, layer.rotations);
     rig.ops().attention(step, layer, projected, out);
   };
-  return run_sequences(rig, {shape.input_columns(), shape.output_columns(), run}, test.sequences, cut);
+  const Mixer mixer{shape.input_columns(), shape.output_columns(), run, shape.window, test.distort};
+  return run_sequences(rig, mixer, test.sequences, cut);
+}
+
+void check_attention(Rig& rig, Rig& other_rig, Rig& reference, const AttentionCase& test, double tolerance) {
+  const AttentionShape& shape = test.shape;
+  SCOPED_TRACE(fmt::format("{} heads of {}, window {}", shape.heads, shape.head_dim, shape.window));
+  const Floats alone = run_attention(rig, test, kAlone);
+  EXPECT_LT(worst_row_error(alone, run_attention(reference, test, kAlone), shape.output_columns()), tolerance);
+  EXPECT_TRUE(alone == run_attention(other_rig, test, {.prompt_rows = 64, .generated_rows = 1, .together = true}));
+  EXPECT_TRUE(alone == run_attention(rig, test, {.prompt_rows = 83, .generated_rows = 4, .together = true}));
 }
 
 TEST_P(OpTest, AttentionMatchesTheReferenceWithTheSameBitsHoweverItIsCut) {
@@ -131,14 +160,66 @@ TEST_P(OpTest, AttentionMatchesTheReferenceWithTheSameBitsHoweverItIsCut) {
       {{4, 2, 128, false}, 64, true}, {{4, 1, 256, true}, 32, true},
       {{20, 1, 16, false}, 8, true},  {{2, 1, 64, true}, 16, true, {{2300, 2303}, {1022, 1027}, {510, 514}, {5, 8}}},
   };
-  for (const AttentionCase& test : cases) {
-    SCOPED_TRACE(fmt::format("{} heads of {}", test.shape.heads, test.shape.head_dim));
-    const Floats alone = run_attention(rig(), test, kAlone);
-    EXPECT_LT(worst_row_error(alone, run_attention(reference(), test, kAlone), test.shape.output_columns()),
-              tolerance(3e-6, 2e-2));
-    EXPECT_TRUE(alone == run_attention(other_rig(), test, {.prompt_rows = 64, .generated_rows = 1, .together = true}));
-    EXPECT_TRUE(alone == run_attention(rig(), test, {.prompt_rows = 83, .generated_rows = 4, .together = true}));
-  }
+  for (const AttentionCase& test : cases) check_attention(rig(), other_rig(), reference(), test, tolerance(3e-6, 2e-2));
+}
+
+// Prompts and generated tokens that end just before, at and past the window's length, and cross a page behind it.
+std::vector<Sequence> sequences_around(int window) {
+  return {{window - 1, window + 2},
+          {window, window + 1},
+          {window + 1, window + 2},
+          {3 * window, 3 * window + 2},
+          {window + kPageTokens - 3, window + kPageTokens + 3},
+          {1, 4}};
+}
+
+TEST_P(OpTest, AttentionSeesOnlyItsWindow) {
+  const std::vector<AttentionCase> cases = {
+      {{2, 1, 64, false, 1}, 32, true, {{70, 73}, {1, 3}}},
+      {{6, 2, 24, true, 5}, 12, false, sequences_around(5)},
+      {{2, 2, 128, false, 64}, 64, true, sequences_around(64)},
+      {{2, 1, 256, false, 100}, 128, true, sequences_around(100)},
+      {{10, 1, 16, false, 128}, 8, true, sequences_around(128)},
+      {{1, 1, 64, true, 700}, 16, true, {{1500, 1503}, {761, 766}, {5, 8}}},
+  };
+  for (const AttentionCase& test : cases) check_attention(rig(), other_rig(), reference(), test, tolerance(3e-6, 2e-2));
+}
+
+// With no norm and no turn, every back end rounds the very same keys.
+AttentionCase with_exact_keys(const AttentionShape& shape, std::vector<Sequence> sequences = kShortSequences) {
+  return {.shape = shape, .rope_pairs = 8, .has_norms = false, .sequences = std::move(sequences), .first_frequency = 0};
+}
+
+TEST_P(OpTest, AttentionRoundsAnFp8CacheAsTheReferenceDoes) {
+  const std::vector<AttentionCase> cases = {
+      with_exact_keys({6, 2, 50, true, 0, true}),
+      with_exact_keys({10, 1, 64, false, 5, true}, sequences_around(5)),
+      with_exact_keys({4, 2, 128, false, 0, true}),
+      with_exact_keys({2, 1, 256, true, 100, true}, sequences_around(100)),
+      with_exact_keys({1, 1, 80, false, 0, true}, {{1022, 1027}, {510, 514}, {5, 8}}),
+  };
+  for (const AttentionCase& test : cases) check_attention(rig(), other_rig(), reference(), test, tolerance(3e-6, 2e-2));
+}
+
+// A key next to a boundary may round the other way. Rounding all keys costs several times this tolerance.
+TEST_P(OpTest, AttentionRoundsKeysToFp8AfterTheirNormAndTurn) {
+  check_attention(rig(), other_rig(), reference(), {{4, 2, 128, false, 0, true}, 64, true}, 2e-2);
+}
+
+TEST_P(OpTest, AttentionScalesEachHeadOfAnFp8Cache) {
+  constexpr AttentionShape kShape{1, 1, 64, false, 20, true};
+  AttentionCase test = with_exact_keys(kShape, {{150, 156}, {60, 70}});
+  test.distort = [&](int position, float* query) {
+    float* key = query + kShape.key_column();
+    float* value = query + kShape.value_column();
+    // An outlier that no query meets makes the rest of the key subnormal.
+    query[0] = 0;
+    if (position % 2 == 0) key[0] = 0x1p14F;
+    if (position % 7 == 3) std::fill_n(key, kShape.head_dim, 0);
+    const float gain = position % 11 == 5 ? 0 : std::ldexp(1.0F, 30 - position / 32 * 15 + position % 3);
+    for (int i = 0; i < kShape.head_dim; ++i) value[i] *= gain;
+  };
+  check_attention(rig(), other_rig(), reference(), test, tolerance(3e-6, 2e-2));
 }
 
 struct DeltaCase {
@@ -172,6 +253,8 @@ TEST_P(OpTest, GatedDeltaMatchesTheReferenceWithTheSameBitsHoweverItIsCut) {
       {{1, 4, 64, 64, 5}},
       {{2, 4, 128, 128, 4}},
       {{1, 2, 272, 300, 4}, {{70, 73}, {3, 5}}},
+      {{2, 6, 24, 40, 4, true}, {{70, 73}, {3, 5}}},
+      {{2, 4, 128, 128, 4, true}, {{70, 73}, {3, 5}}},
       {{1, 3, 32, 64, 4}, {{1500, 1502}, {2, 80}}},
   };
   for (const DeltaCase& test : cases) {
