@@ -9,19 +9,24 @@
 namespace isobit::testing {
 namespace {
 
+Target cpu_target(const std::string& set, Dtype dtype, const char* suffix) {
+  std::string name(set);
+  std::erase_if(name, [](char c) { return std::isalnum(c) == 0; });
+  return {"cpu_" + name + suffix, dtype, [=](int threads) { return make_cpu_backend(dtype, threads, set); }};
+}
+
 std::vector<Target> targets() {
   std::vector<Target> all;
   for (const auto& [dtype, suffix] : {std::pair{Dtype::kFloat32, "_float32"}, {Dtype::kBfloat16, "_bfloat16"}}) {
-    for (const auto& set : cpu_instruction_sets()) {
-      std::string name(set);
-      std::erase_if(name, [](char c) { return std::isalnum(c) == 0; });
-      all.push_back(
-          {"cpu_" + name + suffix, dtype, [=](int threads) { return make_cpu_backend(dtype, threads, set); }});
-    }
+    for (const auto& set : cpu_instruction_sets()) all.push_back(cpu_target(set, dtype, suffix));
     for (const auto& [kernels, name] :
          {std::pair{GpuKernels::kBest, "cuda"}, {GpuKernels::kPortable, "cuda_portable"}}) {
       all.push_back({std::string(name) + suffix, dtype, [=](int) { return make_gpu_backend(dtype, kernels); }, true});
     }
+  }
+  for (const auto& set : cpu_instruction_sets()) {
+    // The others have no int8 products, and so treat auto as bfloat16.
+    if (set.starts_with("AVX")) all.push_back(cpu_target(set, Dtype::kAuto, "_auto"));
   }
   all.push_back({"cuda_float16", Dtype::kFloat16, [](int) { return make_gpu_backend(Dtype::kFloat16); }, true});
   return all;

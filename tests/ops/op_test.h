@@ -31,7 +31,10 @@ class OpTest : public ::testing::TestWithParam<Target> {
   Rig& other_rig();
   Rig& reference() { return reference_; }
 
+  // In auto, inputs may be int8. normal_values stay within 3 deviations, so a step of 3 / 127 leaves an RMS error of
+  // 3 / 127 / sqrt(12) = 6.8e-3, which is four times the 1.7e-3 of rounding to bfloat16.
   static double tolerance(double in_float32, double in_16_bits) {
+    if (GetParam().dtype == Dtype::kAuto) return 4 * in_16_bits;
     return GetParam().dtype == Dtype::kFloat32 ? in_float32 : in_16_bits;
   }
 

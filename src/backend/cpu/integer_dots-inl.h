@@ -59,7 +59,8 @@ struct ScaledDot {
     }
   }
   static HWY_INLINE Ints widen(Ints sum, const Input& /*x*/, int /*step*/) { return sum; }
-  static HWY_INLINE Floats finish(Floats dot, Floats scale, Floats offset, const Input& x, Floats level_sum, Floats sum) {
+  static HWY_INLINE Floats finish(Floats dot, Floats scale, Floats offset, const Input& x, Floats level_sum,
+                                  Floats sum) {
     const Floats product = hn::Mul(dot, scale);
     return hn::MulAdd(kHasOffset ? hn::MulAdd(level_sum, offset, product) : product, splat(x.scale), sum);
   }
@@ -84,7 +85,8 @@ struct RunDot {
     const Ints multipliers = splat_lane(x.multipliers, step * kRuns / kSteps);
     return hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kInt16s, sum), hn::BitCast(kInt16s, multipliers));
   }
-  static HWY_INLINE Floats finish(Floats dot, Floats scale, Floats offset, const Input& /*x*/, Floats level_sum, Floats sum) {
+  static HWY_INLINE Floats finish(Floats dot, Floats scale, Floats offset, const Input& /*x*/, Floats level_sum,
+                                  Floats sum) {
     return hn::MulAdd(dot, scale, hn::MulAdd(level_sum, offset, sum));
   }
 };
@@ -155,16 +157,18 @@ struct UnpackedGroup {
 
 template <typename Dot, int kRows>
 HWY_INLINE void add_tiles(const UnpackedGroup<Dot>& group, const typename Dot::Input* x, int rows, float* sums) {
-  for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanelWidth) add_products<Dot, kRows>(group, x, sums);
+  for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanelWidth)
+    add_products<Dot, kRows>(group, x, sums);
   if constexpr (kRows > 1) add_tiles<Dot, ceil_div(kRows, 2)>(group, x, rows, sums);
 }
 
 // Formats share this code.
 template <typename Dot>
-HWY_NOINLINE void add_products(const UnpackedGroup<Dot>& group, const typename Dot::Input* HWY_RESTRICT x, int rows, float* HWY_RESTRICT sums) {
+HWY_NOINLINE void add_products(const UnpackedGroup<Dot>& group, const typename Dot::Input* HWY_RESTRICT x, int rows,
+                               float* HWY_RESTRICT sums) {
   // Several runs to a stretch take twice the registers.
   constexpr int kRows = Dot::kRunSteps * Dot::kStretches < Dot::kSteps ? 3 : 4;
-  add_tiles<Dot, kLanes < 16 ? kRows : 2 * kRows>(group, x, rows, sums);
+  add_tiles < Dot, kLanes<16 ? kRows : 2 * kRows>(group, x, rows, sums);
 }
 
 }  // namespace isobit::cpu::HWY_NAMESPACE

@@ -11,7 +11,7 @@ namespace isobit::cpu {
   namespace NAMESPACE {                           \
   int panel_width();                              \
   bool has_bf16_dot();                            \
-  ByteProducts byte_products();                            \
+  ByteProducts byte_products();                   \
   AddNormedKernel add_normed;                     \
   MixtureKernel mix_experts;                      \
   RmsNormKernel rms_norm;                         \

@@ -23,7 +23,8 @@ class PackedGroup {
   HWY_INLINE void prefetch() const {
     constexpr int kShare = ceil_div(L::kBytes * kPanelWidth, L::kGroups);
 #pragma GCC unroll 32
-    for (int line = 0; line < kShare; line += kLineBytes) hwy::Prefetch(block_ + group_ * kShare + kStreamAheadBytes + line);
+    for (int line = 0; line < kShare; line += kLineBytes)
+      hwy::Prefetch(block_ + group_ * kShare + kStreamAheadBytes + line);
   }
 
   HWY_INLINE Ints weights(int step, int half) const {
@@ -144,7 +145,8 @@ void multiply_format(Inputs inputs, const QuantizedProduct& product, int rows, f
   using Dot = ScaledDot<int16_t, kCoding.group, kCoding.has_offset>;
   // The fallback instruction set is not worth more code.
   if constexpr (HWY_TARGET != HWY_SSE2) {
-    if (rows <= 2) return (rows == 1 ? multiply_panels<Block, Dot, 1> : multiply_panels<Block, Dot, 2>)(product, rows, sums);
+    if (rows <= 2)
+      return (rows == 1 ? multiply_panels<Block, Dot, 1> : multiply_panels<Block, Dot, 2>)(product, rows, sums);
   }
   multiply_panels<Block, Dot, 0>(product, rows, sums);
 }
@@ -168,7 +170,8 @@ void multiply(const Format& format, Inputs inputs, const QuantizedProduct& produ
     for (int row = 0; row < product.rows; ++row, next += terms * kPanelWidth) {
       for (int i = 0; i < kPanelWidth; i += kLanes) {
         const Floats sum = terms == 1 ? load(next + i) : hn::Add(load(next + i), load(next + kPanelWidth + i));
-        store(hn::Mul(sum, splat(product.x.scales[row])), product.out + row * product.out_stride + panel * kPanelWidth + i);
+        store(hn::Mul(sum, splat(product.x.scales[row])),
+              product.out + row * product.out_stride + panel * kPanelWidth + i);
       }
     }
   }

@@ -40,8 +40,8 @@ struct QuantizedLayout {
 
 // What a weight is multiplied by.
 enum class Inputs : uint8_t {
-  kOperand,  // the operand's own rows
-  kBytes,    // int8
+  kOperand,    // the operand's own rows
+  kBytes,      // int8
   kLongRuns,   // int8 whose products with codes of up to 6 bits can be summed in 16 bits, a stretch at a time
   kShortRuns,  // the same for 8-bit codes, eight inputs at a time
   kWords,      // int16
@@ -77,7 +77,8 @@ constexpr size_t group_bytes(Inputs inputs) {
 
 // Groups as [group][row][term], and then each row's scale.
 constexpr size_t rounded_bytes(int rows, int columns, Inputs inputs) {
-  return round_up((group_bytes(inputs) * terms_of(inputs) * (columns / kGroupInputs) + sizeof(float)) * rows, kAlignment);
+  return round_up((group_bytes(inputs) * terms_of(inputs) * (columns / kGroupInputs) + sizeof(float)) * rows,
+                  kAlignment);
 }
 
 // A matmul rounds an operand's float32 rows into the room behind them. Its parts may need two kinds of Inputs, but
@@ -88,7 +89,9 @@ constexpr size_t rounded_offset(int rows, int columns, Inputs inputs) {
 }
 
 constexpr size_t operand_bytes(int rows, int columns) {
-  const auto end = [&](Inputs inputs) { return rounded_offset(rows, columns, inputs) + rounded_bytes(rows, columns, inputs); };
+  const auto end = [&](Inputs inputs) {
+    return rounded_offset(rows, columns, inputs) + rounded_bytes(rows, columns, inputs);
+  };
   return round_up(std::max(end(Inputs::kShortRuns), end(Inputs::kTwoWords)), kAlignment);
 }
 

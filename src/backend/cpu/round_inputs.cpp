@@ -59,7 +59,8 @@ void round_groups(const float* row, int columns, RoundedRows out) {
     Floats values[kGroupVectors];
 #pragma GCC unroll 8
     for (int i = 0; i < kGroupVectors; ++i) values[i] = load(row + first + i * kLanes);
-    for (int term = 0; term < kTerms; ++term) round_group(values, reinterpret_cast<ScaledGroup<Level>*>(out.groups)[term]);
+    for (int term = 0; term < kTerms; ++term)
+      round_group(values, reinterpret_cast<ScaledGroup<Level>*>(out.groups)[term]);
   }
 }
 
@@ -108,7 +109,8 @@ void round_runs(const float* row, int columns, RoundedRows out) {
   constexpr float kLargestMultiplier = (1 << 15) / kRuns - 2;
   Eight coarsest = hn::Set(kEight, kSmallestMagnitude);
   for (int i = 0; i < columns; i += kRunInputs) coarsest = highest_bits(coarsest, finest_steps<kRuns>(row + i));
-  const float scale = std::bit_cast<float>(hn::ReduceMax(kEightInts, hn::BitCast(kEightInts, coarsest))) / kLargestMultiplier;
+  const float scale =
+      std::bit_cast<float>(hn::ReduceMax(kEightInts, hn::BitCast(kEightInts, coarsest))) / kLargestMultiplier;
   const Eight reciprocal = hn::Set(kEight, 1 / scale);
   *out.scales = scale;
 
@@ -131,7 +133,8 @@ void round_runs(const float* row, int columns, RoundedRows out) {
         sums[i / 16] = hn::Add(sums[i / 16], hn::Mul(levels, integers));
       }
     }
-    for (int half = 0; half < 2; ++half) group.half_sums[half] = static_cast<float>(hn::ReduceSum(kEightInts, sums[half]));
+    for (int half = 0; half < 2; ++half)
+      group.half_sums[half] = static_cast<float>(hn::ReduceSum(kEightInts, sums[half]));
     group.sum = group.half_sums[0] + group.half_sums[1];
   }
 }
