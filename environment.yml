@@ -15,3 +15,4 @@ dependencies:
   - ninja=1.13.2
   - nlohmann_json=3.12.0
   - pcre2=10.47
+  - prometheus-cpp=1.3.0

@@ -1,6 +1,7 @@
 # The peers that the tests compare with, and the linters. `make test` installs it into .env/test.
 channels: [conda-forge]
 dependencies:
+  - anthropic=1.4.0
   - clang-22=22.1.0  # the built-in headers that clang-tidy needs
   - clang-tools=22.1.0
   - gguf=0.17.1
@@ -8,6 +9,7 @@ dependencies:
   - jinja2=3.1.6
   - mypy=1.20.0
   - openai=2.29.0
+  - prometheus_client=0.26.0
   - pytest=9.0.3
   - python=3.12
   - pytorch-cpu=2.10.0

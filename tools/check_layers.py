@@ -16,14 +16,15 @@ LAYERS: dict[str, list[str]] = {
     "ops": ["formats"],
     **{backend: ["ops"] for backend in BACKENDS},
     "checkpoint": ["formats"],
+    "text/parsing": ["base"],
     "text": ["base"],
     "media": ["base"],
     "models": ["ops", "checkpoint"],
     "scheduler": ["base"],
     "engine": [*BACKENDS, "text", "media", "models", "scheduler"],
-    "server": PUBLIC_API,
+    "server": [*PUBLIC_API, "text/parsing"],
     "cli": ["server"],
-    "python": PUBLIC_API,
+    "python": [*PUBLIC_API, "text/parsing"],
 }
 
 SUFFIXES = {".h", ".cpp", ".cuh", ".cu"}

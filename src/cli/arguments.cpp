@@ -142,7 +142,7 @@ std::optional<Invocation> parse_arguments(std::vector<std::string> arguments) {
   ServeCommand serve;
   ChatCommand chat;
   BenchCommand bench;
-  add_command("serve", "Serve a model over OpenAI's HTTP API", serve);
+  add_command("serve", "Serve a model over OpenAI's, Anthropic's and SGLang's HTTP APIs", serve);
   add_command("chat", "Chat with a model in the terminal", chat);
   add_command("bench", "Measure prefill and decode speed", bench);
 

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
+#include "server/conversation.h"
 #include "server/routes.h"
 
 namespace isobit {
@@ -45,8 +46,34 @@ std::optional<std::string> read_line(bool interactive) {
   }
 }
 
+// Reasoning goes to stderr, so that stdout holds only answers.
+class Printer {
+ public:
+  explicit Printer(const OutputFormat& format) : parser_(format) {}
+
+  void print(const Output& news) {
+    for (const Piece& piece : parse_output(parser_, news)) {
+      const bool is_reasoning = piece.kind == Piece::Kind::kReasoning;
+      if (std::exchange(in_reasoning_, is_reasoning) != is_reasoning)
+        std::fputs(is_reasoning ? "thinking: " : "\n\n", stderr);
+      if (!is_reasoning) answer_ += piece.text;
+      std::fputs(printable(piece.text).c_str(), is_reasoning ? stderr : stdout);
+    }
+    if (news.finish && in_reasoning_) std::fputs("\n", stderr);
+    if (news.finish) std::puts("");
+    std::fflush(stdout);
+  }
+
+  const std::string& answer() const { return answer_; }
+
+ private:
+  OutputParser parser_;
+  std::string answer_;
+  bool in_reasoning_ = false;
+};
+
 // Prints the answer as it comes, and returns it.
-std::string stream_answer(Engine& engine, Request request) {
+std::string stream_answer(Engine& engine, Request request, const OutputFormat& format) {
   struct Answer {
     std::mutex mutex;
     std::condition_variable changed;
@@ -60,38 +87,33 @@ std::string stream_answer(Engine& engine, Request request) {
     answer->last = std::move(news);
     answer->changed.notify_one();
   });
-  size_t shown = 0;
+  Printer printer(format);
   for (bool finished = false; !finished;) {
     std::unique_lock lock(answer->mutex);
     // A signal handler cannot notify, so the wait is short.
     answer->changed.wait_for(lock, std::chrono::milliseconds(50),
-                             [&] { return answer->text.size() > shown || answer->last.finish; });
-    const std::string news = answer->text.substr(std::exchange(shown, answer->text.size()));
-    finished = answer->last.finish.has_value();
+                             [&] { return !answer->text.empty() || answer->last.finish; });
+    const Output news{.text = std::exchange(answer->text, {}), .finish = answer->last.finish};
     lock.unlock();
-    std::fputs(printable(news).c_str(), stdout);
-    std::fflush(stdout);
+    finished = news.finish.has_value();
+    printer.print(news);
     if (interrupted.exchange(false)) engine.abort(id);
   }
-  std::puts("");
-  std::fflush(stdout);
   require(answer->last.finish != FinishReason::kError, "{}", answer->last.error);
   if (answer->last.finish == FinishReason::kLength) report("notice", "the answer was cut off at the token limit");
-  return answer->text;
+  return printer.answer();
 }
-
-Json message(std::string_view role, std::string_view content) { return {{"role", role}, {"content", content}}; }
 
 }  // namespace
 
 void run(const ChatCommand& command, const EngineOptions& options) {
-  Json variables = parse_template_defaults(command.template_variables);
-  variables["add_generation_prompt"] = true;
-  Json opening = Json::array();
-  if (!command.system_prompt.empty()) opening.push_back(message("system", command.system_prompt));
-  Json& messages = variables["messages"] = opening;
+  const Json template_defaults = parse_template_defaults(command.template_variables);
+  Conversation opening;
+  if (!command.system_prompt.empty()) opening.add("system", command.system_prompt);
+  Conversation conversation = opening;
 
   Engine engine(options);
+  const Prompter prompter(engine, template_defaults);
   require(engine.info().has_tokenizer, "chat needs a tokenizer, and this model has none; name one with --tokenizer");
   SamplingParams sampling = command.sampling.over(engine.info().default_sampling);
   if (command.max_tokens) sampling.max_tokens = command.max_tokens;
@@ -103,15 +125,17 @@ void run(const ChatCommand& command, const EngineOptions& options) {
   }
 
   while (const std::optional<std::string> line = read_line(interactive)) {
-    if (*line == "/clear") messages = opening;
+    if (*line == "/clear") conversation = opening;
     if (*line == "/clear" || line->empty()) continue;
-    messages.push_back(message("user", *line));
+    conversation.add("user", *line);
     try {
-      messages.push_back(message("assistant", stream_answer(engine, {engine.encode_chat(variables), sampling})));
+      Request request{.sampling = sampling};
+      const OutputFormat format = prompter.prepare(conversation, request);
+      conversation.add("assistant", stream_answer(engine, std::move(request), format));
     } catch (const Error& error) {
       if (!interactive) throw;
       report("error", error.what());
-      messages.erase(messages.size() - 1);
+      conversation.messages.erase(conversation.messages.size() - 1);
     }
   }
 }

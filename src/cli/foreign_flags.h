@@ -8,21 +8,16 @@ namespace isobit {
 
 // These cannot change a result, so they are accepted with a notice.
 constexpr auto kIgnoredSwitches = std::to_array<std::string_view>({
-    "--trust-remote-code",
-    "--disable-log-requests",
-    "--disable-log-stats",
-    "--enable-log-requests",
-    "--no-enable-log-requests",
-    "--disable-uvicorn-access-log",
-    "--enable-chunked-prefill",
-    "--no-enable-chunked-prefill",
-    "--async-scheduling",
-    "--disable-custom-all-reduce",
-    "--enable-torch-compile",
-    "--enable-deterministic-inference",
-    "--enable-metrics",
-    "--enable-sleep-mode",
-    "--enable-auto-tool-choice",  // requests with tools are refused
+    "--trust-remote-code",        "--disable-log-requests",
+    "--disable-log-stats",        "--enable-log-requests",
+    "--no-enable-log-requests",   "--disable-uvicorn-access-log",
+    "--enable-chunked-prefill",   "--no-enable-chunked-prefill",
+    "--async-scheduling",         "--disable-custom-all-reduce",
+    "--enable-torch-compile",     "--enable-deterministic-inference",
+    "--enable-metrics",           "--enable-sleep-mode",
+    "--enable-auto-tool-choice",  "--enable-prompt-tokens-details",
+    "--enable-cache-report",      "--enable-priority-scheduling",
+    "--disable-overlap-schedule", "--skip-server-warmup",
 });
 
 constexpr auto kIgnoredOptions = std::to_array<std::string_view>({
@@ -41,7 +36,18 @@ constexpr auto kIgnoredOptions = std::to_array<std::string_view>({
     "--speculative-config",
     "--limit-mm-per-prompt",  // requests with images are refused
     "--allowed-media-domains",
-    "--tool-call-parser",
+    "--tool-call-parser",  // both formats are recognized from the chat template
+    "--reasoning-parser",
+    "--chat-template-content-format",
+    "--guided-decoding-backend",
+    "--grammar-backend",
+    "--scheduling-policy",
+    "--schedule-policy",
+    "--schedule-conservativeness",
+    "--max-prefill-tokens",
+    "--stream-interval",
+    "--watchdog-timeout",
+    "--mm-processor-cache-gb",
 });
 
 // These would change results, so they are refused with any value but the harmless one.
@@ -57,7 +63,6 @@ constexpr auto kUnimplementedFlags = std::to_array<UnimplementedFlag>({
     {"--tokenizer-mode", "auto"},
     {"--cpu-offload-gb", "0"},
     {"--quantization,-q", ""},
-    {"--reasoning-parser", ""},
     {"--logits-processors", ""},
     {"--override-generation-config", ""},
     {"--enable-lora", ""},

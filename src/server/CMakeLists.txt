@@ -1,5 +1,6 @@
 find_package(utf8proc CONFIG REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
 find_path(BOOST_INCLUDE_DIR boost/beast/version.hpp REQUIRED)
-isobit_layer(server PUBLIC isobit_base isobit_engine PRIVATE utf8proc::utf8proc)
+isobit_layer(server PUBLIC isobit_base isobit_engine isobit_text PRIVATE prometheus-cpp::core utf8proc::utf8proc)
 target_include_directories(isobit_server SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 target_compile_definitions(isobit_server PUBLIC ISOBIT_VERSION="${PROJECT_VERSION}")

@@ -43,10 +43,11 @@ std::optional<HttpResponse> AccessPolicy::operator()(const HttpRequest& request,
       return HttpResponse{.content_type = "text/plain"};
     }
   }
-  if (!api_key.empty() && request.path != "/health" &&
-      !matches_secret(bearer_token(request.header("authorization")), api_key)) {
+  if (!api_key.empty() && request.needs_key &&
+      !matches_secret(bearer_token(request.header("authorization")), api_key) &&
+      !matches_secret(request.header("x-api-key"), api_key)) {
     answer_headers["WWW-Authenticate"] = "Bearer";
-    throw HttpError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'");
+    throw HttpError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'");
   }
   return std::nullopt;
 }

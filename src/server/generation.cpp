@@ -10,8 +10,8 @@
 namespace isobit {
 namespace {
 
-// Wording more logprobs than this would hold up the other streams, so a worker does it.
-constexpr size_t kMaxLogprobsOnIoThread = 256;
+// Wording more logprobs and experts than this would hold up the other streams, so a worker does it.
+constexpr size_t kMaxNumbersOnIoThread = 256;
 
 void merge(Output& into, Output&& news) {
   into.text += news.text;
@@ -28,20 +28,26 @@ size_t count_logprobs(const std::vector<OutputToken>& tokens) {
 
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
-  Generation(Engine& engine, std::unique_ptr<Reply> reply, bool streamed, std::shared_ptr<Exchange> exchange)
-      : engine_(engine), reply_(std::move(reply)), streamed_(streamed), exchange_(std::move(exchange)) {}
+  Generation(Engine& engine, Metrics& metrics, Order order, bool streamed, std::shared_ptr<Exchange> exchange)
+      : engine_(engine),
+        metrics_(metrics),
+        requests_(std::move(order.requests)),
+        reply_(std::move(order.reply)),
+        streamed_(streamed),
+        exchange_(std::move(exchange)) {}
 
-  void start(std::vector<Request> requests) {
+  void start() {
     std::vector<OutputCallback> callbacks;
-    callbacks.reserve(requests.size());
-    for (const Request& request : requests) {
+    callbacks.reserve(requests_.size());
+    for (const Request& request : requests_) {
       callbacks.emplace_back([self = shared_from_this(), first = unfinished_](Output news) {
         news.choice += first;
         self->receive(std::move(news));
       });
       unfinished_ += request.sampling.n;
+      timelines_.resize(unfinished_, {exchange_->arrival(), static_cast<int>(request.prompt.size())});
     }
-    ids_ = engine_.submit(std::move(requests), std::move(callbacks));
+    ids_ = engine_.submit(std::move(requests_), std::move(callbacks));
     exchange_->on_leave([weak = weak_from_this()] {
       if (const auto self = weak.lock()) self->abort();
     });
@@ -52,9 +58,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
   // On the engine's thread.
   void receive(Output news) {
     std::unique_lock lock(mutex_);
+    metrics_.record(news, timelines_[news.choice]);
     if (news.finish) --unfinished_;
     if (news.finish == FinishReason::kError && !error_) error_ = news.error;
-    pending_logprobs_ += count_logprobs(news.tokens) + count_logprobs(news.prompt_tokens);
+    pending_numbers_ += count_logprobs(news.tokens) + count_logprobs(news.prompt_tokens) + news.routed_experts.size();
     if (const auto earlier = pending_.find(news.choice); earlier != pending_.end()) {
       merge(earlier->second, std::move(news));
     } else {
@@ -68,7 +75,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void schedule(std::unique_lock<std::mutex> lock) {
     busy_ = error_ || (streamed_ ? !pending_.empty() : unfinished_ == 0);
     if (!busy_) return;
-    const Thread thread = pending_logprobs_ > kMaxLogprobsOnIoThread ? Thread::kWorker : Thread::kIo;
+    const Thread thread = pending_numbers_ > kMaxNumbersOnIoThread ? Thread::kWorker : Thread::kIo;
     lock.unlock();
     exchange_->run_on(thread, [self = shared_from_this()] { self->flush(); });
   }
@@ -76,7 +83,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void flush() {
     std::unique_lock lock(mutex_);
     std::map<int, Output> taken = std::exchange(pending_, {});
-    pending_logprobs_ = 0;
+    pending_numbers_ = 0;
     const std::optional<std::string> error = error_;
     const bool finished = unfinished_ == 0;
     lock.unlock();
@@ -110,14 +117,17 @@ class Generation : public std::enable_shared_from_this<Generation> {
   }
 
   Engine& engine_;
+  Metrics& metrics_;
+  std::vector<Request> requests_;  // until they are submitted
   const std::unique_ptr<Reply> reply_;
   const bool streamed_;
   const std::shared_ptr<Exchange> exchange_;
   std::vector<RequestId> ids_;
 
   std::mutex mutex_;
+  std::vector<Metrics::Timeline> timelines_;
   std::map<int, Output> pending_;
-  size_t pending_logprobs_ = 0;
+  size_t pending_numbers_ = 0;
   int unfinished_ = 0;
   std::optional<std::string> error_;
   bool busy_ = true;  // starting, wording or sending; whoever is will call resume
@@ -125,9 +135,11 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
 }  // namespace
 
-void generate(Engine& engine, std::vector<Request> requests, std::unique_ptr<Reply> reply, bool streamed,
-              const std::shared_ptr<Exchange>& exchange) {
-  std::make_shared<Generation>(engine, std::move(reply), streamed, exchange)->start(std::move(requests));
+void generate(Engine& engine, Metrics& metrics, Order order, bool streamed, const std::shared_ptr<Exchange>& exchange) {
+  const bool compiles_grammar =
+      std::ranges::any_of(order.requests, [](const Request& it) { return it.sampling.constraint.has_value(); });
+  const auto generation = std::make_shared<Generation>(engine, metrics, std::move(order), streamed, exchange);
+  compiles_grammar ? exchange->run_on(Thread::kSlowWorker, [generation] { generation->start(); }) : generation->start();
 }
 
 }  // namespace isobit

@@ -10,6 +10,7 @@
 
 #include "engine/engine.h"
 #include "server/http.h"
+#include "server/metrics.h"
 
 namespace isobit {
 
@@ -27,8 +28,13 @@ class Reply {
   virtual std::string error_events(std::string_view message) = 0;
 };
 
+// What a protocol makes of a request's body.
+struct Order {
+  std::vector<Request> requests;
+  std::unique_ptr<Reply> reply;
+};
+
 // Submits the requests and answers as they run. A client that leaves aborts them.
-void generate(Engine& engine, std::vector<Request> requests, std::unique_ptr<Reply> reply, bool streamed,
-              const std::shared_ptr<Exchange>& exchange);
+void generate(Engine& engine, Metrics& metrics, Order order, bool streamed, const std::shared_ptr<Exchange>& exchange);
 
 }  // namespace isobit

@@ -46,7 +46,9 @@ constexpr auto kLinger = 5s;
 
 struct Context {
   asio::io_context io{1};
-  asio::thread_pool workers{std::clamp(std::thread::hardware_concurrency(), 4U, 16U)};
+  unsigned pool_size = std::clamp(std::thread::hardware_concurrency(), 4U, 16U);
+  asio::thread_pool workers{pool_size};
+  asio::thread_pool slow_workers{pool_size};
   Service service;
 };
 
@@ -65,6 +67,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool is_answering(int64_t turn) const { return turn == turn_ && socket_.is_open(); }
 
   void respond(const HttpResponse& response) {
+    state_.headers.insert(response.headers.begin(), response.headers.end());
     std::string message = head(response.status, response.content_type, "Content-Length", response.body.size());
     if (!state_.head_only) message += response.body;
     write_last(std::move(message));
@@ -149,6 +152,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         return candidate.path == request_.path && candidate.method == request_.method;
       });
       if (route != context_.service.routes.end()) state_.route = &*route;
+      request_.needs_key = !state_.route || state_.route->needs_key;
       if (const auto response = context_.service.screen(request_, state_.headers)) return respond(*response);
     } catch (const std::exception&) {
       return refuse(std::current_exception());
@@ -281,6 +285,8 @@ class Turn final : public Exchange, public std::enable_shared_from_this<Turn> {
   Turn(Context& context, std::shared_ptr<Connection> connection, int64_t turn)
       : context_(context), connection_(std::move(connection)), turn_(turn) {}
 
+  std::chrono::steady_clock::time_point arrival() const override { return arrival_; }
+
   void respond(HttpResponse response) override {
     answer([response = std::move(response)](Connection& connection) { connection.respond(response); });
   }
@@ -305,8 +311,9 @@ class Turn final : public Exchange, public std::enable_shared_from_this<Turn> {
         self->answer([failure = std::current_exception()](Connection& connection) { connection.refuse(failure); });
       }
     };
-    thread == Thread::kIo ? asio::post(context_.io, std::move(guarded))
-                          : asio::post(context_.workers, std::move(guarded));
+    thread == Thread::kIo
+        ? asio::post(context_.io, std::move(guarded))
+        : asio::post(thread == Thread::kWorker ? context_.workers : context_.slow_workers, std::move(guarded));
   }
 
  private:
@@ -319,6 +326,7 @@ class Turn final : public Exchange, public std::enable_shared_from_this<Turn> {
   Context& context_;
   std::shared_ptr<Connection> connection_;
   int64_t turn_;
+  std::chrono::steady_clock::time_point arrival_ = std::chrono::steady_clock::now();
 };
 
 void Connection::handle() {
@@ -393,7 +401,9 @@ void HttpServer::run(Service service, const std::function<void()>& ready) {
   context.io.run();
   signals.clear();  // a second signal ends the process at once
   context.workers.stop();
+  context.slow_workers.stop();
   context.workers.join();
+  context.slow_workers.join();
 }
 
 }  // namespace isobit

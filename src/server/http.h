@@ -2,6 +2,7 @@
 // API. TLS and HTTP/2 are left to a proxy. Beast is slow to compile, so only http.cpp sees it.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -25,6 +26,7 @@ struct HttpRequest {
   std::string path;  // without the query
   Headers headers;   // names in lower case
   std::string body;
+  bool needs_key = true;  // as its route says
 
   // Empty if absent.
   std::string_view header(std::string_view name) const {
@@ -37,6 +39,7 @@ struct HttpResponse {
   int status = 200;
   std::string body;
   std::string_view content_type = "application/json";
+  Headers headers;
 };
 
 // Ends a request with a status of its own. Any other Error gives 400.
@@ -49,7 +52,8 @@ class HttpError : public Error {
   int status_;
 };
 
-enum class Thread : uint8_t { kIo, kWorker };
+// Slow workers take what may block for seconds, so that it delays no ordinary request.
+enum class Thread : uint8_t { kIo, kWorker, kSlowWorker };
 
 // One request and its answer, which is either one `respond` or a series of `stream` calls. Every method may be called
 // from any thread, and output for a client that has left is dropped.
@@ -58,6 +62,8 @@ class Exchange {
   using Task = std::function<void()>;
   virtual ~Exchange() = default;
 
+  // When the whole request had been read.
+  virtual std::chrono::steady_clock::time_point arrival() const = 0;
   virtual void respond(HttpResponse response) = 0;
   // Sends server-sent events. Call again only once `sent` has run; an empty `sent` ends the stream.
   virtual void stream(std::string events, Task sent) = 0;
@@ -76,6 +82,7 @@ struct Route {
   Thread thread;
   std::function<void(const HttpRequest&, const std::shared_ptr<Exchange>&)> handle;
   ErrorShape error_shape = nullptr;  // the service's, if null
+  bool needs_key = true;
 };
 
 struct Service {

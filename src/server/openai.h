@@ -1,8 +1,7 @@
-// OpenAI's protocol with vLLM's extensions: its two generating routes, and what they share.
+// What OpenAI's completions and chat completions share, with vLLM's extensions.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,33 +11,15 @@
 #include "base/json.h"
 #include "engine/engine.h"
 #include "server/generation.h"
-#include "server/http.h"
 #include "server/request_fields.h"
 
 namespace isobit::openai {
 
-void complete(Engine& engine, const RequestFields& body, const std::shared_ptr<Exchange>& exchange);
-// `defaults` are template variables, which the request may override.
-void chat(Engine& engine, const Json& defaults, const RequestFields& body, const std::shared_ptr<Exchange>& exchange);
-
-// The prompt for a body with `messages`.
-std::vector<int32_t> encode_messages(const Engine& engine, const Json& defaults, const RequestFields& body);
-
-std::string error_body(int status, std::string_view message);
-
-// Refuses a body that names another model, or that sets a field which would change results and is not implemented.
-void check_servable(const Engine& engine, const RequestFields& body);
-
-// The fields that both routes read alike. Each adds its own for length and logprobs to `sampling`.
+// The fields that both routes read alike. Each adds its own for length and logprobs to `request`.
 struct Settings {
   Settings(const Engine& engine, const RequestFields& body, size_t prompts);
 
-  Request request_for(std::vector<int32_t> prompt) const;
-
-  SamplingParams sampling;
-  int priority;
-  std::string cache_salt;
-  bool return_routed_experts;
+  Request request;  // all but the prompt
   std::optional<int> prompt_logprobs;
   bool streamed;
   bool usage_at_end;
@@ -67,12 +48,12 @@ class Envelope : public Reply {
   // Adds the route's own fields to a choice, and to the body or chunk around it.
   virtual void describe(const Output& output, bool is_first, Json& choice, Json& body) = 0;
   virtual bool opens_with_empty_chunk() const { return false; }
+  virtual bool has_calls(int /*choice*/) const { return false; }
 
   const Engine& engine() const { return engine_; }
   const Settings& settings() const { return settings_; }
 
-  // Tells any two tokens apart, even parts of characters.
-  std::string token_name(int32_t id) const;
+  std::string name_of(int32_t token) const;
   // Adds prompt_token_ids and prompt_logprobs, if they were asked for.
   void describe_prompt(const Output& first, Json& into) const;
   const std::vector<int32_t>& prompt_of(const Output& output) const;
@@ -94,8 +75,5 @@ class Envelope : public Reply {
   int64_t cached_tokens_ = 0;
   int64_t completion_tokens_ = 0;
 };
-
-// Widening is exact and JSON gets the shortest digits that identify the double, so every bit survives.
-double logprob_number(float logprob);
 
 }  // namespace isobit::openai

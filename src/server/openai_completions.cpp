@@ -3,6 +3,9 @@
 #include <utility>
 
 #include "server/openai.h"
+#include "server/protocols.h"
+#include "server/sampling_fields.h"
+#include "server/wording.h"
 
 namespace isobit::openai {
 namespace {
@@ -26,14 +29,15 @@ class CompletionReply final : public Envelope {
   // `echoes` has a text for each prompt, or none.
   CompletionReply(const Engine& engine, const Settings& settings, std::span<const Request> requests,
                   std::vector<std::string> echoes, bool has_logprobs)
-      : Envelope(engine, settings, {"cmpl", "text_completion", "text_completion"}, requests),
+      : Envelope(engine, settings, {"cmpl-", "text_completion", "text_completion"}, requests),
         echoes_(std::move(echoes)),
         has_logprobs_(has_logprobs),
-        offsets_(requests.size() * settings.sampling.n) {}
+        offsets_(requests.size() * settings.request.sampling.n) {}
 
  private:
   void describe(const Output& output, bool is_first, Json& choice, Json& /*body*/) override {
-    const std::string* echo = is_first && !echoes_.empty() ? &echoes_[output.choice / settings().sampling.n] : nullptr;
+    const std::string* echo =
+        is_first && !echoes_.empty() ? &echoes_[output.choice / settings().request.sampling.n] : nullptr;
     choice["text"] = echo ? *echo + output.text : output.text;
     choice["logprobs"] = has_logprobs_ ? logprobs(output, echo) : Json();
     if (is_first) describe_prompt(output, choice);
@@ -59,7 +63,7 @@ class CompletionReply final : public Envelope {
   }
 
   void add_unscored(int32_t id, int64_t& offset, Columns& columns) const {
-    columns.tokens.push_back(token_name(id));
+    columns.tokens.push_back(name_of(id));
     columns.logprobs.emplace_back();
     columns.alternatives.emplace_back();
     columns.offsets.push_back(offset);
@@ -70,9 +74,9 @@ class CompletionReply final : public Envelope {
     add_unscored(token.id, offset, columns);
     columns.logprobs.back() = logprob_number(token.logprob);
     Json& alternatives = columns.alternatives.back() = object_with_room(token.top.size() + 1);
-    alternatives.emplace(token_name(token.id), logprob_number(token.logprob));
-    for (int i = 0; i < std::min<int>(settings().sampling.logprobs, token.top.size()); ++i) {
-      alternatives.emplace(token_name(token.top[i].id), logprob_number(token.top[i].logprob));
+    alternatives.emplace(name_of(token.id), logprob_number(token.logprob));
+    for (int i = 0; i < std::min<int>(settings().request.sampling.logprobs, token.top.size()); ++i) {
+      alternatives.emplace(name_of(token.top[i].id), logprob_number(token.top[i].logprob));
     }
   }
 
@@ -81,41 +85,32 @@ class CompletionReply final : public Envelope {
   std::vector<int64_t> offsets_;  // characters so far in each choice
 };
 
-// Each is a text or a list of ids.
-std::span<const Json> split_prompts(const Json& prompt) {
-  require(prompt.is_string() || prompt.is_array(), "prompt must be a text, a list of token ids, or a list of either");
-  require(!prompt.empty(), "prompt is an empty list");
-  if (prompt.is_string() || prompt.front().is_number()) return {&prompt, 1};
-  return prompt.get_ref<const Json::array_t&>();
-}
-
 }  // namespace
 
-void complete(Engine& engine, const RequestFields& body, const std::shared_ptr<Exchange>& exchange) {
-  const std::span<const Json> prompts = split_prompts(body.at("prompt"));
+Order complete(const Engine& engine, const RequestFields& body) {
+  const std::span<const Json> prompts = split_prompts(body, "prompt");
   const bool echo = body.get<bool>("echo").value_or(false);
   const bool add_special_tokens = body.get<bool>("add_special_tokens").value_or(true);
   const std::optional<int> logprobs = body.get<int>("logprobs");
   Settings settings(engine, body, prompts.size());
-  SamplingParams& sampling = settings.sampling;
+  SamplingParams& sampling = settings.request.sampling;
   sampling.max_tokens = body.json().contains("max_tokens") ? body.get<int>("max_tokens") : kDefaultMaxTokens;
   sampling.logprobs = logprobs.value_or(0);
   if (echo && logprobs) sampling.prompt_logprobs = std::max(*logprobs, settings.prompt_logprobs.value_or(0));
 
-  std::vector<Request> requests;
+  Order order;
   std::vector<std::string> echoes;
   for (const Json& prompt : prompts) {
-    if (prompt.is_string()) {
-      const auto& text = prompt.get_ref<const std::string&>();
-      requests.push_back(settings.request_for(engine.encode(text, add_special_tokens)));
-      if (echo) echoes.push_back(text);
-    } else {
-      requests.push_back(settings.request_for(read_as<std::vector<int32_t>>(prompt, "prompt")));
-      if (echo) echoes.push_back(sampling.detokenize ? engine.decode(requests.back().prompt) : "");
-    }
+    Request& request = order.requests.emplace_back(settings.request);
+    request.prompt = encode_prompt(engine, prompt, add_special_tokens);
+    if (!echo) continue;
+    echoes.push_back(prompt.is_string()    ? prompt.get<std::string>()
+                     : sampling.detokenize ? engine.decode(request.prompt)
+                                           : "");
   }
-  auto reply = std::make_unique<CompletionReply>(engine, settings, requests, std::move(echoes), logprobs.has_value());
-  generate(engine, std::move(requests), std::move(reply), settings.streamed, exchange);
+  order.reply =
+      std::make_unique<CompletionReply>(engine, settings, order.requests, std::move(echoes), logprobs.has_value());
+  return order;
 }
 
 }  // namespace isobit::openai

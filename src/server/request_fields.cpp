@@ -1,6 +1,5 @@
 #include "server/request_fields.h"
 
-#include <charconv>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -25,18 +24,6 @@ bool holds_integer(const Json& value) {
   if (!value.is_number()) return false;
   const auto number = value.get<double>();  // some languages write 16 as 16.0
   return number == std::trunc(number) && std::abs(number) < static_cast<double>(std::numeric_limits<T>::max());
-}
-
-std::map<int32_t, float> read_logit_bias(const RequestFields& biases) {
-  std::map<int32_t, float> by_id;
-  for (const auto& [key, bias] : biases.json().get_ref<const Json::object_t&>()) {
-    int32_t id = 0;
-    const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), id);
-    require(error == std::errc() && end == key.data() + key.size(),
-            "the keys of logit_bias are token ids, not '{:.40}'", key);
-    by_id[id] = read_as<float>(bias, biases.name_of(key));
-  }
-  return by_id;
 }
 
 }  // namespace
@@ -95,36 +82,18 @@ RequestFields RequestFields::object(std::string_view key) const {
   return RequestFields(value ? *value : kEmpty, name_of(key));
 }
 
-std::string RequestFields::name_of(std::string_view key) const {
-  return name_.empty() ? std::string(key) : fmt::format("{}.{}", name_, key);
+std::vector<RequestFields> RequestFields::objects(std::string_view key) const {
+  std::vector<RequestFields> items;
+  const Json* list = find(key);
+  if (!list) return items;
+  const std::string name = name_of(key);
+  expect(list->is_array(), name, "a list", *list);
+  for (const Json& item : *list) items.emplace_back(item, fmt::format("{}[{}]", name, items.size()));
+  return items;
 }
 
-SamplingParams read_sampling(const RequestFields& fields, SamplingParams sampling) {
-  const auto read = [&]<typename T>(std::string_view key, T& member) {
-    if (fields.find(key)) member = fields.required<T>(key);
-  };
-  read("n", sampling.n);
-  read("min_tokens", sampling.min_tokens);
-  read("temperature", sampling.temperature);
-  read("top_p", sampling.top_p);
-  read("top_k", sampling.top_k);
-  read("min_p", sampling.min_p);
-  read("presence_penalty", sampling.presence_penalty);
-  read("frequency_penalty", sampling.frequency_penalty);
-  read("repetition_penalty", sampling.repetition_penalty);
-  read("stop_token_ids", sampling.stop_token_ids);
-  read("ignore_eos", sampling.ignore_eos);
-  read("include_stop_str_in_output", sampling.include_stop_str_in_output);
-  read("skip_special_tokens", sampling.skip_special_tokens);
-  read("detokenize", sampling.detokenize);
-  if (const auto seed = fields.get<int64_t>("seed")) sampling.seed = seed;
-  if (const Json* stop = fields.find("stop"); stop && stop->is_string()) {
-    sampling.stop = {stop->get<std::string>()};
-  } else {
-    read("stop", sampling.stop);
-  }
-  if (fields.find("logit_bias")) sampling.logit_bias = read_logit_bias(fields.object("logit_bias"));
-  return sampling;
+std::string RequestFields::name_of(std::string_view key) const {
+  return name_.empty() ? std::string(key) : fmt::format("{}.{}", name_, key);
 }
 
 Json object_with_room(size_t members) {

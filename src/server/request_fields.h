@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/json.h"
-#include "engine/request.h"
 
 namespace isobit {
 
@@ -26,6 +26,8 @@ class RequestFields {
   const Json& at(std::string_view key) const;
   // An empty object if absent.
   RequestFields object(std::string_view key) const;
+  // The items of a list; none if absent.
+  std::vector<RequestFields> objects(std::string_view key) const;
   std::string name_of(std::string_view key) const;
 
   template <typename T>
@@ -42,9 +44,6 @@ class RequestFields {
   const Json& object_;
   std::string name_;
 };
-
-// The sampling fields that protocols share, over `sampling`. Those for length and logprobs differ, and are left out.
-SamplingParams read_sampling(const RequestFields& fields, SamplingParams sampling);
 
 // An ordered object copies its members, however large, each time it grows. This one will not until it has `members`.
 Json object_with_room(size_t members);

@@ -4,8 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "server/openai.h"
-#include "server/request_fields.h"
+#include "server/protocols.h"
+#include "server/sampling_fields.h"
+#include "server/wording.h"
 
 namespace isobit {
 namespace {
@@ -43,19 +44,54 @@ Json describe_server(const Engine& engine) {
   return result;
 }
 
-Json tokenize(const Engine& engine, const Json& template_defaults, const RequestFields& body) {
-  const std::vector<int32_t> ids =
-      body.find("messages")
-          ? openai::encode_messages(engine, template_defaults, body)
-          : engine.encode(body.required<std::string>("prompt"), body.get<bool>("add_special_tokens").value_or(true));
-  return {{"count", ids.size()}, {"max_model_len", engine.info().max_model_len}, {"tokens", ids}};
+Json describe_model(const EngineInfo& info, const std::string& path) {
+  return {{"model_path", path},        {"served_model_name", info.model_name},
+          {"model_type", info.family}, {"max_model_len", info.max_model_len},
+          {"is_generation", true},     {"has_image_understanding", false}};
+}
+
+Json tokenize(const Engine& engine, const Prompter& prompter, const RequestFields& body) {
+  const std::vector<int32_t> ids = body.find("messages")
+                                       ? prompter.encode(openai::read_conversation(body))
+                                       : encode_prompt(engine, body.required<std::string>("prompt"),
+                                                       body.get<bool>("add_special_tokens").value_or(true));
+  Json result = {{"count", ids.size()}, {"max_model_len", engine.info().max_model_len}, {"tokens", ids}};
+  if (body.get<bool>("return_token_strs").value_or(false)) {
+    Json& names = result["token_strs"] = Json::array();
+    for (const int32_t id : ids) names.push_back(token_name(engine, id));
+  }
+  return result;
 }
 
 Json detokenize(const Engine& engine, const RequestFields& body) {
   return {{"prompt", engine.decode(body.required<std::vector<int32_t>>("tokens"))}};
 }
 
-void answer(const ExchangePtr& exchange, const Json& body) { exchange->respond({.body = to_text(body)}); }
+// These stay on the I/O thread, so that busy workers cannot delay a health check.
+Route get(std::string_view path, std::function<HttpResponse()> make) {
+  return {"GET", path, Thread::kIo,
+          [make = std::move(make)](const HttpRequest&, const ExchangePtr& exchange) { exchange->respond(make()); }};
+}
+
+Route get_json(std::string_view path, std::function<Json()> make) {
+  return get(path, [make = std::move(make)] { return HttpResponse{.body = to_text(make())}; });
+}
+
+Route without_key(Route route) {
+  route.needs_key = false;
+  return route;
+}
+
+Route post(const Engine& engine, std::string_view path, ErrorShape error_shape,
+           std::function<void(const RequestFields&, const ExchangePtr&)> handle) {
+  auto read = [&engine, handle = std::move(handle)](const HttpRequest& request, const ExchangePtr& exchange) {
+    const Json json = parse_json(request.body, "the request's body");
+    const RequestFields body(json);
+    check_servable(engine, body);
+    handle(body, exchange);
+  };
+  return {"POST", path, Thread::kWorker, std::move(read), error_shape};
+}
 
 }  // namespace
 
@@ -89,38 +125,49 @@ Json describe_engine(const EngineInfo& info) {
             {"repetition_penalty", sampling.repetition_penalty}}}};
 }
 
-Service make_service(Engine& engine, const Json& template_defaults, AccessPolicy access) {
-  // These stay on the I/O thread, so that busy workers cannot delay a health check.
-  const auto get = [](std::string_view path, std::function<Json()> make) {
-    return Route{"GET", path, Thread::kIo, [make = std::move(make)](const HttpRequest&, const ExchangePtr& exchange) {
-                   answer(exchange, make());
-                 }};
+Service make_service(Engine& engine, const Prompter& prompter, const std::string& model_path, AccessPolicy access) {
+  // The routes own it, because it must outlive the engine's last callback.
+  const auto metrics = std::make_shared<Metrics>();
+  const auto generating = [&](std::string_view path, ErrorShape shape,
+                              std::function<Order(const RequestFields&)> read) {
+    return post(engine, path, shape, [&engine, metrics, read = std::move(read)](auto& body, auto& exchange) {
+      generate(engine, *metrics, read(body), is_streamed(body), exchange);
+    });
   };
-  const auto post = [&engine](std::string_view path,
-                              std::function<void(const RequestFields&, const ExchangePtr&)> handle) {
-    return Route{"POST", path, Thread::kWorker,
-                 [&engine, handle = std::move(handle)](const HttpRequest& request, const ExchangePtr& exchange) {
-                   const Json json = parse_json(request.body, "the request's body");
-                   const RequestFields body(json);
-                   openai::check_servable(engine, body);
-                   handle(body, exchange);
-                 }};
+  const auto answering = [&](std::string_view path, ErrorShape shape, std::function<Json(const RequestFields&)> make) {
+    return post(engine, path, shape, [make = std::move(make)](auto& body, auto& exchange) {
+      exchange->respond({.body = to_text(make(body))});
+    });
+  };
+  const auto count_tokens = [&](const RequestFields& body) {
+    return Json{{"input_tokens", prompter.encode(anthropic::read_conversation(body)).size()}};
+  };
+  const auto server_info = [&] { return describe_server(engine); };
+  const auto model_info = [&engine, model_path] { return describe_model(engine.info(), model_path); };
+  const auto scrape = [&engine, metrics] {
+    return HttpResponse{.body = metrics->to_text(engine.info(), engine.stats()),
+                        .content_type = "text/plain; version=0.0.4; charset=utf-8"};
   };
   std::vector<Route> routes = {
-      post("/v1/completions", [&engine](auto& body, auto& exchange) { openai::complete(engine, body, exchange); }),
-      post("/v1/chat/completions",
-           [&engine, template_defaults](auto& body, auto& exchange) {
-             openai::chat(engine, template_defaults, body, exchange);
-           }),
-      post("/tokenize",
-           [&engine, template_defaults](auto& body, auto& exchange) {
-             answer(exchange, tokenize(engine, template_defaults, body));
-           }),
-      post("/detokenize", [&engine](auto& body, auto& exchange) { answer(exchange, detokenize(engine, body)); }),
-      get("/v1/models", [&engine, started = std::time(nullptr)] { return list_models(engine.info(), started); }),
-      get("/health", [&engine] { return check_health(engine); }),
-      get("/version", [] { return Json{{"version", ISOBIT_VERSION}}; }),
-      get("/server_info", [&engine] { return describe_server(engine); }),
+      generating("/v1/completions", openai::error_body, [&](auto& body) { return openai::complete(engine, body); }),
+      generating("/v1/chat/completions", openai::error_body,
+                 [&](auto& body) { return openai::chat(engine, prompter, body); }),
+      generating("/v1/responses", openai::error_body,
+                 [&](auto& body) { return openai::respond(engine, prompter, body); }),
+      generating("/v1/messages", anthropic::error_body,
+                 [&](auto& body) { return anthropic::create_message(engine, prompter, body); }),
+      generating("/generate", sglang::error_body, [&](auto& body) { return sglang::generate(engine, body); }),
+      answering("/v1/messages/count_tokens", anthropic::error_body, count_tokens),
+      answering("/tokenize", openai::error_body, [&](auto& body) { return tokenize(engine, prompter, body); }),
+      answering("/detokenize", openai::error_body, [&](auto& body) { return detokenize(engine, body); }),
+      get_json("/v1/models", [&engine, started = std::time(nullptr)] { return list_models(engine.info(), started); }),
+      get_json("/version", [] { return Json{{"version", ISOBIT_VERSION}}; }),
+      get_json("/server_info", server_info),
+      get_json("/get_server_info", server_info),
+      get_json("/model_info", model_info),
+      get_json("/get_model_info", model_info),
+      without_key(get_json("/health", [&] { return check_health(engine); })),
+      without_key(get("/metrics", scrape)),
   };
   return {.routes = std::move(routes), .error_shape = openai::error_body, .screen = std::move(access)};
 }

@@ -1,4 +1,4 @@
-// The table of routes. A new protocol is a file that maps it onto generation.h, and its rows here.
+// The table of routes. A new protocol is a file that protocols.h declares, and its rows here.
 #pragma once
 
 #include "base/json.h"
@@ -8,8 +8,10 @@
 
 namespace isobit {
 
-// `template_defaults` is an object of chat-template variables, which a request may override.
-Service make_service(Engine& engine, const Json& template_defaults, AccessPolicy access);
+class Prompter;
+
+// `model_path` is the model as the command line named it.
+Service make_service(Engine& engine, const Prompter& prompter, const std::string& model_path, AccessPolicy access);
 
 // Reads the value of --default-chat-template-kwargs.
 Json parse_template_defaults(std::string_view text);

@@ -6,6 +6,7 @@ import pytest
 from program import ROOT
 
 HEADERS = ["base/error.h", "ops/step.h", "backend/cpu/pool.h", "engine/engine.h", "engine/runner.h", "server/server.h"]
+HEADERS += ["text/tokenizer.h", "text/parsing/parser.h"]
 
 
 def check(root, file, text):
@@ -23,6 +24,7 @@ def check(root, file, text):
         ("engine/engine.cpp", '"backend/cpu/pool.h"'),
         ("cli/main.cpp", '"server/server.h"'),
         ("cli/main.cpp", '"engine/engine.h"'),
+        ("server/chat.cpp", '"text/parsing/parser.h"'),
         ("base/files.cpp", "<sys/mman.h>"),
     ],
 )
@@ -39,6 +41,7 @@ def test_allows(tmp_path, file, header):
         ("text/bpe.cpp", '"../ops/step.h"'),
         ("backend/gpu/tile.cuh", '"backend/cpu/pool.h"'),
         ("server/routes.cpp", '"engine/runner.h"'),
+        ("server/chat.cpp", '"text/tokenizer.h"'),
         ("cli/main.cpp", '"ops/step.h"'),
         ("engine/engine.h", '"ops/step.h"'),
     ],

@@ -33,7 +33,8 @@ def tokenizer(model):
 
 @pytest.fixture(scope="module")
 def address(model):
-    with serve(model, "--served-model-name", "tiny", *SMALL_CACHE) as address:
+    # Equal requests then have equal usage.
+    with serve(model, "--served-model-name", "tiny", "--no-enable-prefix-caching", *SMALL_CACHE) as address:
         yield address
 
 
@@ -247,10 +248,11 @@ def test_tokenize_and_back(address, tokenizer):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not implemented"),
-        ({"tool_choice": "required"}, "tool_choice is not implemented"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not implemented"),
-        ({"guided_json": {}}, "guided_json is not implemented"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "chat template writes tool calls in neither"),
+        ({"use_beam_search": True}, "use_beam_search is not implemented"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type must be"),
+        ({"response_format": {"type": "json_schema", "json_schema": {}}}, "json_schema.schema is required"),
+        ({"guided_json": {}, "structured_outputs": {"regex": "a"}}, "second constraint"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text parts"),
         ({"messages": []}, "at least one message"),
         ({"messages": [{"role": "robot", "content": "a"}]}, r"messages\[0\].role"),
@@ -289,6 +291,7 @@ def test_settings_are_not_copied_without_bound(client):
 
 def test_fields_that_ask_for_nothing_are_accepted(client):
     harmless = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "user": "a", "top_p": None}
+    harmless |= {"vllm_xargs": {"a": 1}, "priority": 3, "cache_salt": "pepper"}
     assert chat(client, max_tokens=24.0, **harmless).choices == chat(client).choices
 
 

@@ -84,6 +84,43 @@ def test_status_routes(address):
     assert (wrong_method.status_code, wrong_method.headers["Allow"]) == (405, "POST")
 
 
+def test_model_info(address, model):
+    assert call(address, "/model_info") == call(address, "/get_model_info")
+    assert call(address, "/model_info")["model_path"] == str(model)
+
+
+def test_metrics(model):
+    parser = pytest.importorskip("prometheus_client.parser")
+    name = 'a "b"\\\n東'
+    body = SHORT | {"prompt": list(range(200)), "n": 2}
+    with serve(model, "--served-model-name", name, *SMALL_CACHE) as address:
+        usages = [call(address, "/v1/completions", body)["usage"] for _ in range(2)]
+        wait_for(address, running=0, generated_tokens=32)
+        families = list(parser.text_string_to_metric_families(fetch(address, "/metrics").text))
+    samples = [sample for family in families for sample in family.samples]
+    assert {sample.labels["model_name"] for sample in samples} == {name}
+    values = {it.name.removeprefix("vllm:") + it.labels.get("finished_reason", ""): it.value for it in samples}
+    cached = usages[1]["prompt_tokens_details"]["cached_tokens"]
+    assert cached > 0
+    assert {
+        "num_requests_running": 0,
+        "num_requests_waiting": 0,
+        "kv_cache_usage_perc": 0,
+        "gpu_cache_usage_perc": 0,
+        "prompt_tokens_total": 400,
+        "generation_tokens_total": 32,
+        "num_preemptions_total": 0,
+        "prefix_cache_queries_total": 400,
+        "prefix_cache_hits_total": cached,
+        "request_success_totallength": 4,
+        "time_to_first_token_seconds_count": 4,
+        "inter_token_latency_seconds_count": 28,
+        "request_generation_tokens_sum": 32,
+    }.items() <= values.items()
+    phases = sum(values[f"request_{phase}_time_seconds_sum"] for phase in ("queue", "prefill", "decode"))
+    assert phases == pytest.approx(values["e2e_request_latency_seconds_sum"])
+
+
 def test_one_connection_serves_streams_errors_and_whole_answers(address, expected):
     with connect(address) as connection:
         for body in [SHORT, SHORT | {"stream": True}] * 2:
@@ -204,7 +241,7 @@ def test_api_key_allowed_origins_and_a_quiet_log(model):
     with serve(model, "--api-key", "sesame", "--allowed-origins", origins, *SMALL_CACHE, log=log) as address:
         for wrong in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "Bearer sesamesesame"}):
             assert fetch(address, "/server_info", **wrong).status_code == 401
-        assert fetch(address, "/health").status_code == 200
+        assert fetch(address, "/health").status_code == fetch(address, "/metrics").status_code == 200
         preflight = fetch(address, "/v1/completions", "OPTIONS", Origin=origin)
         assert (preflight.status_code, preflight.headers["Access-Control-Allow-Origin"]) == (200, origin)
         assert fetch(address, "/health", Origin="https://example.org").status_code == 403

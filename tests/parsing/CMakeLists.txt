@@ -1,0 +1,1 @@
+isobit_test(parsing isobit_text)
