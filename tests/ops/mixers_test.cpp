@@ -180,6 +180,7 @@ TEST_P(OpTest, AttentionSeesOnlyItsWindow) {
       {{2, 2, 128, false, 64}, 64, true, sequences_around(64)},
       {{2, 1, 256, false, 100}, 128, true, sequences_around(100)},
       {{10, 1, 16, false, 128}, 8, true, sequences_around(128)},
+      {{1, 1, 64, false, 9}, 16, true, {{2046, 2058}}},
       {{1, 1, 64, true, 700}, 16, true, {{1500, 1503}, {761, 766}, {5, 8}}},
   };
   for (const AttentionCase& test : cases) check_attention(rig(), other_rig(), reference(), test, tolerance(3e-6, 2e-2));
@@ -187,17 +188,20 @@ TEST_P(OpTest, AttentionSeesOnlyItsWindow) {
 
 // With no norm and no turn, every back end rounds the very same keys.
 AttentionCase with_exact_keys(const AttentionShape& shape, std::vector<Sequence> sequences = kShortSequences) {
-  return {.shape = shape, .rope_pairs = 8, .has_norms = false, .sequences = std::move(sequences), .first_frequency = 0};
+  return {.shape = shape, .rope_pairs = 2, .has_norms = false, .sequences = std::move(sequences), .first_frequency = 0};
 }
 
 TEST_P(OpTest, AttentionRoundsAnFp8CacheAsTheReferenceDoes) {
-  const std::vector<AttentionCase> cases = {
+  std::vector<AttentionCase> cases = {
       with_exact_keys({6, 2, 50, true, 0, true}),
       with_exact_keys({10, 1, 64, false, 5, true}, sequences_around(5)),
       with_exact_keys({4, 2, 128, false, 0, true}),
       with_exact_keys({2, 1, 256, true, 100, true}, sequences_around(100)),
       with_exact_keys({1, 1, 80, false, 0, true}, {{1022, 1027}, {510, 514}, {5, 8}}),
   };
+  // More pages than a GPU widens at once.
+  if (GetParam().needs_gpu)
+    cases.push_back(with_exact_keys({128, 128, 4, false, 0, true}, std::vector(70, Sequence{2, 3})));
   for (const AttentionCase& test : cases) check_attention(rig(), other_rig(), reference(), test, tolerance(3e-6, 2e-2));
 }
 

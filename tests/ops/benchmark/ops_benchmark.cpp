@@ -121,7 +121,11 @@ std::byte* random_state(Rig& rig, std::vector<Buffer>& owner, size_t bytes) {
 }
 
 void time_attention(Rig& rig) {
-  for (const AttentionShape shape : {AttentionShape{16, 4, 256, true}, {16, 8, 128, false}}) {
+  for (const auto& [name, shape] : {std::pair<const char*, AttentionShape>{"256", {16, 4, 256, true}},
+                                    {"256 FP8", {16, 4, 256, true, 0, true}},
+                                    {"128", {16, 8, 128, false}},
+                                    {"128 FP8", {16, 8, 128, false, 0, true}},
+                                    {"128 window", {16, 8, 128, false, 1024}}}) {
     for (const Batch batch : {Batch{1, 2048, false},
                               {1, 8192, false},
                               {16, 128, false},
@@ -139,12 +143,14 @@ void time_attention(Rig& rig) {
       layer.workspace = random_state(rig, owner, rig.ops().workspace_bytes(shape, batch.limits()));
       const Matrix projected = rig.matrix(noise(size_t{1} * step.rows * shape.input_columns()), shape.input_columns());
       const Operand out = rig.operand(step.rows, *consumer_of(rig, shape.output_columns()));
-      const double flops = (batch.generated ? 4.0 : 2.0) * step.rows * batch.length * shape.output_columns();
-      report(rig, fmt::format("attention {} {}", shape.head_dim, batch.name()), {static_cast<double>(bytes), flops},
-             [&](int copy) {
-               layer.cache = caches + copy * bytes;
-               rig.ops().attention(step, layer, projected, out);
-             });
+      const double seen = shape.window > 0 ? std::min(1.0, 1.0 * shape.window / batch.length) : 1;
+      const double mean_keys = batch.length * (batch.generated ? seen : seen - seen * seen / 2);
+      const Work work{static_cast<double>(bytes) * (batch.generated ? seen : 1),
+                      4 * mean_keys * step.rows * shape.output_columns()};
+      report(rig, fmt::format("attention {} {}", name, batch.name()), work, [&](int copy) {
+        layer.cache = caches + copy * bytes;
+        rig.ops().attention(step, layer, projected, out);
+      });
     }
   }
 }

@@ -28,8 +28,9 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Atten
 
   cache_entry(job, turner, side, row, kv_head).store_in_page(side, page, token.position);
 
-  // The prompt kernel reads whole pages, and a weight of zero does not hide a value that is NaN.
-  if (side == Side::kValues && row >= step.generated_rows && row == span.first_row + span.rows - 1) {
+  // The prompt kernel reads whole pages, and a weight of zero does not hide a value that is NaN. FP8 pages are
+  // cleared as they are widened.
+  if (!Format::kFp8 && side == Side::kValues && row >= step.generated_rows && row == span.first_row + span.rows - 1) {
     const int first_byte = (token.position % kPageTokens + 1) * kGroupBytes;
     for (int plane = Format::kPlanes; plane < 2 * Format::kPlanes; ++plane) {
       for (int byte = first_byte + lane_column<Format>() * 2; byte < kPlaneBytes; byte += Format::kDim * 2) {

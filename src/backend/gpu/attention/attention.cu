@@ -14,27 +14,37 @@ size_t unencoded_bytes(const AttentionShape& shape, int rows) {
   return encodes_in_place(shape) ? 0 : round_up(sizeof(float) * rows * shape.output_columns(), kAlignment);
 }
 
+void attend_prompts(const Device& device, AttentionJob job) {
+  while (!job.step.prompt_spans.empty()) {
+    const AttentionJob round = job.layer.shape.fp8_cache ? widen_first_prompts(device, job) : job;
+    (device.hopper ? attend_prompts_on_hopper : attend_prompts_portably)(device, round);
+    const size_t done = round.step.prompt_spans.size();
+    job.step.spans += done;
+    job.step.prompt_spans = job.step.prompt_spans.subspan(done);
+  }
+}
+
 }  // namespace
 
 size_t kv_page_bytes(const Device& device, const AttentionShape& shape) {
-  return with_cache_format(device, shape, [&]<typename Format>(Format) { return size_t{Format::kHeadBytes}; }) *
-         shape.kv_heads;
+  return with_cache_format(device, shape, [&]<typename Format>(Format) { return page_bytes<Format>(shape); });
 }
 
 size_t workspace_bytes(const Device& device, const AttentionShape& shape, const StepLimits& limits) {
-  return unencoded_bytes(shape, limits.rows) + generated_workspace_bytes(device, shape, limits);
+  const size_t widened = shape.fp8_cache ? widened_workspace_bytes(device, shape, limits) : 0;
+  return unencoded_bytes(shape, limits.rows) + std::max(widened, generated_workspace_bytes(device, shape, limits));
 }
 
 void attention(const Device& device, const Step& step, const Attention& layer, Matrix projected, Operand out) {
   const AttentionShape& shape = layer.shape;
   float* unencoded = encodes_in_place(shape) ? nullptr : reinterpret_cast<float*>(layer.workspace);
-  AttentionJob job{step, layer, projected, OperandLayout(out), unencoded, shape.heads / shape.kv_heads};
+  AttentionJob job{step, layer, projected, OperandLayout(out), unencoded, shape.heads / shape.kv_heads, Window(shape)};
   job.layer.workspace += unencoded_bytes(shape, step.rows);
 
   const bool generated_rows_meet = step.generated_rows > step.generated_spans;
   append_to_cache(device, job, generated_rows_meet ? 0 : step.generated_rows);
   attend_generated(device, job, generated_rows_meet);
-  (device.hopper ? attend_prompts_on_hopper : attend_prompts_portably)(device, job);
+  attend_prompts(device, job);
   if (unencoded != nullptr) rms_norm(device, {unencoded, step.rows, shape.output_columns()}, nullptr, {}, out);
 }
 

@@ -2,9 +2,11 @@
 //
 // A page holds each KV head in turn. A head is [keys | values][group of 64 dimensions][term] planes, and a plane is
 // [token][64 numbers], swizzled as an Operand is. Dimensions are padded with zeros to 64, 128 or 256. The float32 cache
-// has two float16 terms, and ends each head with the scale of every key and then of every value.
+// has two float16 terms, and ends each head with the scale of every key and then of every value. The FP8
+// cache has such scales too, and one term.
 #pragma once
 
+#include "backend/gpu/attention/visible.cuh"
 #include "backend/gpu/device.h"
 #include "backend/gpu/operand.cuh"
 #include "ops/mixers.h"
@@ -15,27 +17,60 @@ namespace isobit::gpu {
 constexpr int kPlaneBytes = kPageTokens * kGroupBytes;
 constexpr int kLineBytes = 128;
 
-template <int kGroupCount, bool kIsFloat32>
+enum class Storage : uint8_t { kBfloat, kTwoHalves, kFp8 };
+enum class Side : uint8_t { kKeys, kValues };
+
+template <int kGroupCount, Storage kStorage>
 struct CacheFormat {
-  static constexpr bool kFloat32 = kIsFloat32;
+  static constexpr bool kFloat32 = kStorage == Storage::kTwoHalves;
+  static constexpr bool kFp8 = kStorage == Storage::kFp8;
+  static constexpr bool kScaled = kFloat32 || kFp8;
   static constexpr int kGroups = kGroupCount;
   static constexpr int kDim = kGroups * kGroup;
   static constexpr int kTerms = kFloat32 ? 2 : 1;
   static constexpr int kPlanes = kGroups * kTerms;  // of keys, and as many of values
-  static constexpr int kScalesOffset = 2 * kPlanes * kPlaneBytes;
+  static constexpr int kRowBytes = kFp8 ? kGroup : kGroupBytes;
+  static constexpr int kSideBytes = kPlanes * kPageTokens * kRowBytes;
+  static constexpr int kScalesOffset = 2 * kSideBytes;
   static constexpr int kScales = 2 * kPageTokens;
-  static constexpr int kHeadBytes = kScalesOffset + (kFloat32 ? kScales * sizeof(float) : 0);
-  using Element = std::conditional_t<kFloat32, Half, Bfloat>;
+  static constexpr int kHeadBytes = kScalesOffset + (kScaled ? kScales * sizeof(float) : 0);
+  // What the tensor cores multiply.
+  using Element = std::conditional_t<kScaled, Half, Bfloat>;
+  // The format of the queries that meet this cache. Their weights have as many terms.
+  using Queries = CacheFormat<kGroups, kScaled ? Storage::kTwoHalves : Storage::kBfloat>;
+
+  static constexpr int planes_offset(Side side) { return static_cast<int>(side) * kSideBytes; }
+  static constexpr int scales_offset(Side side) {
+    return kScalesOffset + static_cast<int>(side) * kPageTokens * sizeof(float);
+  }
+  // In a plane. Two rows of FP8 share a line, and so they are swizzled alike.
+  static constexpr int offset(unsigned row, int column) {
+    return row * kRowBytes + (kFp8 ? column ^ (row / 2 % 4 * 16) : OperandLayout::swizzled(row, column * 2));
+  }
 };
+
+template <typename Format>
+constexpr size_t page_bytes(const AttentionShape& shape) {
+  return size_t{Format::kHeadBytes} * shape.kv_heads;
+}
+
+template <Storage kStorage, typename Visit>
+auto with_format(const AttentionShape& shape, Visit visit) {
+  if (shape.head_dim <= kGroup) return visit(CacheFormat<1, kStorage>());
+  if (shape.head_dim <= 2 * kGroup) return visit(CacheFormat<2, kStorage>());
+  return visit(CacheFormat<kMaxHeadDim / kGroup, kStorage>());
+}
+
+// What the prompt kernels read, which is never FP8 (widen.cu).
+template <typename Visit>
+auto with_prompt_format(const Device& device, const AttentionShape& shape, Visit visit) {
+  return device.dtype == Dtype::kFloat32 ? with_format<Storage::kTwoHalves>(shape, visit)
+                                         : with_format<Storage::kBfloat>(shape, visit);
+}
 
 template <typename Visit>
 auto with_cache_format(const Device& device, const AttentionShape& shape, Visit visit) {
-  const auto by_dtype = [&]<int kGroups>() {
-    return device.dtype == Dtype::kFloat32 ? visit(CacheFormat<kGroups, true>()) : visit(CacheFormat<kGroups, false>());
-  };
-  if (shape.head_dim <= kGroup) return by_dtype.template operator()<1>();
-  if (shape.head_dim <= 2 * kGroup) return by_dtype.template operator()<2>();
-  return by_dtype.template operator()<kMaxHeadDim / kGroup>();
+  return shape.fp8_cache ? with_format<Storage::kFp8>(shape, visit) : with_prompt_format(device, shape, visit);
 }
 
 // The arguments of every attention kernel.
@@ -46,6 +81,7 @@ struct AttentionJob {
   OperandLayout out;
   float* unencoded;  // if not null, results go here and not to `out`
   int group_heads;   // query heads for each KV head
+  Window window;
 
   __device__ const float* query(int row, int head) const {
     return projected.row(row) + head * layer.shape.query_stride();

@@ -1,6 +1,9 @@
 // Attention for generated rows, in one launch. A block streams a piece of one row's keys (generated_plan.cuh). For each
-// tile, a warp scores 8 keys, and then mixes an eighth of the dimensions. If a row has several pieces, the last block
-// to end folds their segments' results.
+// tile, a warp computes an eighth of the scores, and then mixes an eighth of the dimensions. If a row has several
+// pieces, the last block to end folds their segments' results.
+//
+// FP8 becomes float16 in registers. In every dtype it meets two terms of queries and weights, as the float32 cache
+// does: the second terms fill rows of the tensor cores' tiles that would be empty.
 #include "backend/gpu/attention/generated_plan.cuh"
 #include "backend/gpu/attention/generated_stream.cuh"
 #include "backend/gpu/attention/heads.cuh"
@@ -43,16 +46,20 @@ struct Folded {
 template <typename Format>
 struct PieceBlock {
   using Element = Format::Element;
+  using QueryFormat = Format::Queries;
   using Shared = GeneratedShared<Format>;
   using Stage = Shared::Stage;
   static constexpr int kKeys = Shared::kKeys;
-  static constexpr int kTerms = Format::kTerms;
+  static constexpr int kTerms = QueryFormat::kTerms;  // of queries and weights
   static constexpr int kWarpOctets = Format::kDim / kWarps / kOctet;
   static constexpr int kLaneResults = std::max(4, Format::kDim* kUnitHeads / kThreads);
   static constexpr int kResultLanes = Format::kDim / kLaneResults;
   static constexpr int kScoreGroups = Format::kGroups / Shared::kScoreParts;
+  static constexpr int kPartWarps = kWarps / Shared::kScoreParts;
+  static constexpr int kScoreOctets = kKeys / kOctet / kPartWarps;
   // A tiles. The upper rows are the unit's heads; the lower are their second terms or else their next 16 dimensions.
-  using Queries = uint4[kScoreGroups][2][kTerms];
+  using GroupQueries = uint4[2][kTerms];
+  using Queries = GroupQueries[kScoreGroups];
   using LaneFolded = Folded<2 * kWarpOctets>;
 
   const AttentionJob& job;
@@ -65,12 +72,13 @@ struct PieceBlock {
   int row = launch.first_row + piece.row;
   Token token = job.step.tokens[row];
   Span span = job.step.spans[token.span];
-  VisibleKeys visible = VisibleKeys::from(token.position);
+  VisibleKeys visible = job.window.from(token.position);
   int segments = launch.plan.segments(launch.plan.tiles(visible));
   int segment_keys = launch.plan.segment_tiles(launch.plan.tiles(visible)) * kKeys;
   int first_segment = quotient(piece.index * segments, piece.count);
-  int first_key = first_segment * segment_keys;
-  int end_key = min(visible.end, quotient((piece.index + 1) * segments, piece.count) * segment_keys);
+  int first_key = launch.plan.first_key(visible) + first_segment * segment_keys;
+  int end_key = min(visible.end,
+                    first_key + (quotient((piece.index + 1) * segments, piece.count) - first_segment) * segment_keys);
   int kv_head = quotient(piece.unit, launch.plan.head_units);
   int first_head = kv_head * job.group_heads + (piece.unit - kv_head * launch.plan.head_units) * kUnitHeads;
   int heads = min(kUnitHeads, (kv_head + 1) * job.group_heads - first_head);
@@ -97,18 +105,17 @@ struct PieceBlock {
       const int index = threadIdx.x / kHeadLanes<Format>;
       auto head = queries.load(job.query(row, first_head + min(index, heads - 1)), row);
       queries.turn(head);
-      EncodedHead<Format>(head.values)
+      EncodedHead<QueryFormat>(head.values)
           .template store<kUnitHeads>(shared.queries[0], index, shared.query_scales + index);
     }
     if (appends && warp >= kWarps - 2) {
       const int side = warp % 2;
       const EncodedHead<Format> head = cache_entry(job, keys, static_cast<Side>(side), row, kv_head);
       head.store_in_page(static_cast<Side>(side), page, token.position);
-      // Both scales belong to the values' stage. If that is still to be requested, it will be overwritten.
       if (fresh_stage + side < launch.stages - 1) {
-        head.template store<kKeys>(
-            shared.stages[fresh_stage + side].planes[0], token.position % kKeys,
-            shared.stages[fresh_stage + 1].scales + side * kPageTokens + token.position % kPageTokens);
+        Stage& stage = shared.stages[fresh_stage + side];
+        head.template store<kKeys>(stage.planes[0], token.position % kKeys,
+                                   stage.scales + token.position % kPageTokens);
       }
     }
   }
@@ -118,45 +125,98 @@ struct PieceBlock {
     return load_matrices(rows + lane % 8 * kGroupBytes + OperandLayout::swizzled(lane, column * 2));
   }
 
-  __device__ int score_part() const { return Shared::kScoreParts > 1 ? warp / (kKeys / kOctet) : 0; }
+  __device__ int score_part() const { return Shared::kScoreParts > 1 ? warp / kPartWarps : 0; }
 
   __device__ void load_queries(Queries& queries) const {
-    const int lower = lane / 8 % 2;
 #pragma unroll
     for (int i = 0; i < 2 * kTerms * kScoreGroups; ++i) {
       const int group = i / (2 * kTerms);
-      const int plane = (score_part() * kScoreGroups + group) * kTerms + (Format::kFloat32 ? lower : 0);
-      const int column = i % (2 * kTerms) * (32 / kTerms) + lane / 16 * 8 + (Format::kFloat32 ? 0 : lower * 16);
-      queries[group][i / kTerms % 2][i % kTerms] = load_octets(shared.queries[plane], column);
+      const auto* terms = shared.queries + (score_part() * kScoreGroups + group) * kTerms;
+      const int column = i % (2 * kTerms) * (32 / kTerms);
+      uint4& tile = queries[group][i / kTerms % 2][i % kTerms];
+      if constexpr (Format::kFp8) {
+        // A lane gets four consecutive dimensions of a key, so it takes the same four of the query.
+        // Merged loads would put the tile in the wrong registers, to be moved at every use.
+        const int offset = QueryFormat::offset(lane / 4, column + lane % 4 * 4);
+        const auto* upper = reinterpret_cast<const volatile uint32_t*>(terms[0] + offset);
+        const auto* lower = reinterpret_cast<const volatile uint32_t*>(terms[1] + offset);
+        tile = {upper[0], lower[0], upper[1], lower[1]};
+      } else {
+        const int lower = lane / 8 % 2;
+        tile = load_octets(terms[Format::kFloat32 ? lower : 0],
+                           column + lane / 16 * 8 + (Format::kFloat32 ? 0 : lower * 16));
+      }
     }
   }
 
-  // In each chain the small terms come first.
-  __device__ void score(const Queries& queries, TileStream<Format>& stream) const {
-    const Stage& keys = stream.acquire();
-    const int first = warp % (kKeys / kOctet) * kOctet;
-    float2 scores = {};
+  // Of 8 keys over one group of dimensions. In each chain the small terms come first.
+  __device__ float2 products(const GroupQueries& queries, const Stage& keys, int group, int first) const {
+    float upper[4] = {};
+    float apart[4] = {};
+    auto& lower = Format::kScaled ? upper : apart;
+    if constexpr (Format::kFp8) {
+      const uint4 key = load_matrices(keys.planes[group] + first * kGroup + Format::offset(lane % 8, lane / 8 * 16));
+      const uint32_t fours[] = {key.x, key.y, key.z, key.w};
 #pragma unroll
-    for (int group = 0; group < kScoreGroups; ++group) {
-      float upper[4] = {};
-      float apart[4] = {};
-      auto& lower = Format::kFloat32 ? upper : apart;
+      for (int i = 0; i < 4; ++i) {
+        mma<Element>(upper, queries[i / 2][i % 2], {fp8_pair_to_halves(fours[i]), fp8_pair_to_halves(fours[i] >> 16)});
+      }
+    } else {
 #pragma unroll
       for (int i = 0; i < 2 * kTerms; ++i) {
-        const int plane = (score_part() * kScoreGroups + group + 1) * kTerms - 1 - i / 2;
-        const uint4 key = load_octets(keys.planes[plane] + first * kGroupBytes, i % 2 * 32 + lane / 8 * 8);
-        mma<Element>(upper, queries[group][i % 2][0], {key.x, key.y});
-        mma<Element>(lower, queries[group][i % 2][kTerms - 1], {key.z, key.w});
+        const std::byte* plane = keys.planes[(group + 1) * kTerms - 1 - i / 2];
+        const uint4 key = load_octets(plane + first * kGroupBytes, i % 2 * 32 + lane / 8 * 8);
+        mma<Element>(upper, queries[i % 2][0], {key.x, key.y});
+        mma<Element>(lower, queries[i % 2][kTerms - 1], {key.z, key.w});
       }
-      scores.x += upper[0] + lower[2];
-      scores.y += upper[1] + lower[3];
     }
+    return {upper[0] + lower[2], upper[1] + lower[3]};
+  }
+
+  __device__ void score(const Queries& queries, int key, TileStream<Format>& stream) const {
+    const Stage& keys = stream.acquire();
+    const int first = warp % kPartWarps * kScoreOctets * kOctet;
+    const ColumnScales<Format, kScoreOctets> scales(scales_of(keys, key) + first);
+    float scores[kScoreOctets][4] = {};
+#pragma unroll
+    for (int i = 0; i < kScoreOctets * kScoreGroups; ++i) {
+      const int octet = i / kScoreGroups;
+      const int group = i % kScoreGroups;
+      const float2 pair = products(queries[group], keys, score_part() * kScoreGroups + group, first + octet * kOctet);
+      scores[octet][0] += pair.x;
+      scores[octet][1] += pair.y;
+    }
+    scales.apply(scores, 0, shared.query_scales[lane / 4]);
     stream.refill();
-    lane_scores(score_part(), first) = scores;
+#pragma unroll
+    for (int i = 0; i < kScoreOctets; ++i) lane_scores(score_part(), first + i * kOctet) = {scores[i][0], scores[i][1]};
+  }
+
+  static __device__ const float* scales_of(const Stage& tile, int key) {
+    return tile.scales + (kKeys < kPageTokens ? key % kPageTokens : 0);
   }
 
   __device__ float2& lane_scores(int part, int first) const {
     return reinterpret_cast<float2*>(shared.scores[part][lane / 4] + first)[lane % 4];
+  }
+
+  // Two B tiles: 32 values from `first`, which counts on through their terms, by one octet of dimensions. An octet of
+  // FP8 is the even or the odd ones of 16 dimensions, so `bytes` keeps what was loaded for the next.
+  __device__ uint4 load_values(const Stage& values, int first, int own_octet, uint4& bytes) const {
+    const int octet = warp * kWarpOctets + own_octet;
+    if constexpr (Format::kFp8) {
+      if (own_octet % 2 == 0) {
+        bytes =
+            load_matrices<true>(values.planes[octet / 8] + first * kGroup + Format::offset(lane, octet % 8 / 2 * 16));
+      }
+      const auto pair = [&](uint32_t four) {
+        return fp8_pair_to_halves(permute_bytes(four, 0, octet % 2 == 0 ? 0x20 : 0x31));
+      };
+      return {pair(bytes.x), pair(bytes.y), pair(bytes.z), pair(bytes.w)};
+    } else {
+      const std::byte* plane = values.planes[(octet / 8 + 1) * kTerms - 1 - first / kKeys];
+      return load_matrices<true>(plane + first % kKeys * kGroupBytes + Format::offset(lane, octet % 8 * kOctet));
+    }
   }
 
   // Every warp works out all the weights, which is quicker than sharing them.
@@ -171,7 +231,7 @@ struct PieceBlock {
       pair[0] = part == 0 ? scores.x : pair[0] + scores.x;
       pair[1] = part == 0 ? scores.y : pair[1] + scores.y;
     }
-    const KeyScales<Format, kKeys / kOctet> scales(values.scales + key % kPageTokens);
+    const ColumnScales<Format, kKeys / kOctet> scales(scales_of(values, key));
     stream.refill();
     const float factor = softmax.advance(weights, 0, key, scales);
     uint32_t terms[kKeys / kOctet][2] = {};
@@ -181,32 +241,30 @@ struct PieceBlock {
     }
     const auto tile = [&](int i) { return uint4{terms[i][0], terms[i][1], terms[i + 1][0], terms[i + 1][1]}; };
 
+    uint4 bytes[kKeys / kWarp];
 #pragma unroll
     for (int octet = 0; octet < kWarpOctets; ++octet) {
-      const int column = (warp * kWarpOctets + octet) * kOctet;
-      const int offset = lane * kGroupBytes + OperandLayout::swizzled(lane, column % kGroup * 2);
       float fresh[4] = {};
 #pragma unroll
-      for (int i = 0; i < kKeys * kTerms; i += kWarp) {
-        const std::byte* plane = values.planes[(column / kGroup + 1) * kTerms - 1 - i / kKeys];
-        const uint4 value = load_matrices<true>(plane + i % kKeys * kGroupBytes + offset);
+      for (int i = 0; i < kKeys * Format::kTerms; i += kWarp) {
+        const uint4 value = load_values(values, i, octet, bytes[i % kKeys / kWarp]);
         mma<Element>(fresh, tile(i % kKeys / kOctet), {value.x, value.y});
         mma<Element>(fresh, tile(i % kKeys / kOctet + 2), {value.z, value.w});
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         float& sum = result.sums[2 * octet + i];
-        sum = fmaf(sum, factor, Format::kFloat32 ? fresh[i] + fresh[2 + i] : fresh[i]);
+        sum = fmaf(sum, factor, Format::kScaled ? fresh[i] + fresh[2 + i] : fresh[i]);
       }
     }
   }
 
   __device__ LaneFolded attend_segment(const Queries& queries, TileStream<Format>& stream, int first) const {
-    RunningSoftmax<Format> softmax(visible, shared.query_scales[lane / 4]);
+    RunningSoftmax<Format> softmax(visible);
     LaneFolded result;
 #pragma unroll 1
     for (int key = first; key < min(end_key, first + segment_keys); key += kKeys) {
-      score(queries, stream);
+      score(queries, key, stream);
       mix(softmax, key, stream, result);
     }
 #pragma unroll
@@ -220,9 +278,16 @@ struct PieceBlock {
     if (lane / 4 >= heads) return;
     Partial<Format>& partial = of_heads[lane / 4];
 #pragma unroll
-    for (int octet = 0; octet < kWarpOctets; ++octet) {
-      reinterpret_cast<float2*>(partial.sums + (warp * kWarpOctets + octet) * kOctet)[lane % 4] = {
-          result.sums[2 * octet], result.sums[2 * octet + 1]};
+    for (int i = 0; i < kWarpOctets; ++i) {
+      const int octet = warp * kWarpOctets + i;
+      if constexpr (Format::kFp8) {
+        float* first = partial.sums + octet / 2 * 16 + octet % 2 + lane % 4 * 4;
+        first[0] = result.sums[2 * i];
+        first[2] = result.sums[2 * i + 1];
+      } else {
+        reinterpret_cast<float2*>(partial.sums + octet * kOctet)[lane % 4] = {result.sums[2 * i],
+                                                                              result.sums[2 * i + 1]};
+      }
     }
     if (warp == 0 && lane % 4 == 0) partial.peak = result.peak, partial.total = result.total;
   }
@@ -282,8 +347,8 @@ struct PieceBlock {
 
     LaneFolded whole;
 #pragma unroll 1
-    for (int segment = first_segment; segment * segment_keys < end_key; ++segment) {
-      const LaneFolded result = attend_segment(queries, stream, segment * segment_keys);
+    for (int segment = first_segment, key = first_key; key < end_key; ++segment, key += segment_keys) {
+      const LaneFolded result = attend_segment(queries, stream, key);
       if (piece.count == 1) {
         whole.add(result);
       } else {
@@ -320,7 +385,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto& shared = *reinterpret_cast<GeneratedShared<Format>*>(shared_memory);
   allow_next_kernel();
-  for_each_piece(launch.plan, job.step.tokens + launch.first_row, launch.rows,
+  for_each_piece(launch.plan, job.window, job.step.tokens + launch.first_row, launch.rows,
                  [&](Piece piece, bool is_first) { PieceBlock<Format>{job, launch, shared, piece}.run(is_first); });
 }
 

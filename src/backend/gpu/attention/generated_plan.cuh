@@ -1,7 +1,8 @@
 // How the keys of generated rows are cut up, which decides the bits, and dealt out, which does not.
 //
-// A row's keys are cut into tiles, and tiles are joined into segments by the row's position alone. Its result is its
-// segments' results, folded in order. A block takes a piece: a run of segments, whose length suits the batch.
+// Keys are cut into tiles at fixed positions, and the tiles that a row sees are joined into segments by their number
+// alone. Its result is its segments' results, folded in order. A block takes a piece: a run of segments, whose length
+// suits the batch.
 #pragma once
 
 #include <algorithm>
@@ -25,8 +26,10 @@ struct alignas(16) Partial {
 
 template <typename Format>
 struct GeneratedPlan {
-  static constexpr int kKeyBytes = 2 * Format::kPlanes * kGroupBytes;  // with its value
+  static constexpr int kKeyBytes = 2 * Format::kPlanes * Format::kRowBytes;  // with its value
   static constexpr int kTileKeys = std::min(kPageTokens, (64 << 10) / kKeyBytes);
+  // FP8 takes more arithmetic for each byte than one block on each multiprocessor can do.
+  static constexpr bool kNeedsAllBlocks = Format::kFp8;
 
   int head_units;  // for one KV head
   int units;
@@ -38,15 +41,23 @@ struct GeneratedPlan {
       : head_units(ceil_div(shape.heads / shape.kv_heads, kUnitHeads)),
         units(shape.kv_heads * head_units),
         multiprocessors(device.multiprocessors) {
-    constexpr int kSegmentsOfAllUnits = 128;
+    constexpr int kSegmentsOfAllUnits = kNeedsAllBlocks ? 256 : 128;
     constexpr size_t kWorkspaceBytes = 68 << 20;
     most_segments = std::clamp(kSegmentsOfAllUnits / units, 8, 64);
     const int rows_that_fit = kWorkspaceBytes / (sizeof(Partial<Format>) * shape.heads * most_segments);
     most_rows = std::max(1, std::min(rows_that_fit, kCounters / units));
   }
 
-  static constexpr int tiles(VisibleKeys visible) { return ceil_div<unsigned>(visible.end, kTileKeys); }
-  __device__ int segment_tiles(int tiles) const { return quotient_up(tiles, most_segments); }
+  static constexpr int first_key(VisibleKeys visible) { return visible.begin() / kTileKeys * kTileKeys; }
+  static constexpr int tiles(VisibleKeys visible) {
+    return ceil_div<unsigned>(visible.end - first_key(visible), kTileKeys);
+  }
+  __device__ int segment_tiles(int tiles) const {
+    const int least = quotient_up(tiles, most_segments);
+    // The extra segments are not worth folding while they are short.
+    constexpr int kShortTiles = 4;
+    return kNeedsAllBlocks ? max(least, min(kShortTiles, quotient_up(2 * tiles, most_segments))) : least;
+  }
   __device__ int segments(int tiles) const { return quotient_up(tiles, segment_tiles(tiles)); }
 };
 
@@ -59,20 +70,15 @@ struct Piece {
 
 // Calls visit(piece, whether it is the block's first) for this block's pieces. Reads only the Step.
 template <typename Format, typename Visit>
-__device__ inline void for_each_piece(const GeneratedPlan<Format>& plan, const Token* tokens, int rows, Visit visit) {
+__device__ inline void for_each_piece(const GeneratedPlan<Format>& plan, Window window, const Token* tokens, int rows,
+                                      Visit visit) {
   using Plan = GeneratedPlan<Format>;
   // Merging across blocks takes as long as one block takes for the first, and is negligible beside the second.
   constexpr int kFewTiles = 2;
-  constexpr int kManyTiles = (1 << 20) / (Plan::kTileKeys * Plan::kKeyBytes);
-  const auto tiles_of = [&](int row) { return Plan::tiles(VisibleKeys::from(tokens[row].position)); };
-  const auto sum_over_rows = [&](auto of_row) {
-    int sum = 0;
-#pragma unroll 1
-    for (int row = threadIdx.x % kWarp; row < rows; row += kWarp) sum += of_row(row);
-    return shuffle(lane_sum(sum), 0);
-  };
+  constexpr int kManyTiles = Plan::kNeedsAllBlocks ? 4 : (1 << 20) / (Plan::kTileKeys * Plan::kKeyBytes);
+  const auto tiles_of = [&](int row) { return Plan::tiles(window.from(tokens[row].position)); };
 
-  const int fair_tiles = quotient_up(sum_over_rows(tiles_of) * plan.units, plan.multiprocessors);
+  const int fair_tiles = quotient_up(sum_below(rows, tiles_of) * plan.units, plan.multiprocessors);
   const int piece_tiles = max(fair_tiles / kResidentBlocks, min(fair_tiles, kManyTiles));
   const auto pieces_of = [&](int row) {
     const int tiles = tiles_of(row);
@@ -80,8 +86,8 @@ __device__ inline void for_each_piece(const GeneratedPlan<Format>& plan, const T
     return quotient_up(plan.segments(tiles), quotient_up(piece_tiles, plan.segment_tiles(tiles)));
   };
 
-  // Half the blocks are enough to keep memory busy, so it pays to leave some idle and make the last round a full one.
-  const int pieces = sum_over_rows(pieces_of) * plan.units;
+  // Fewer blocks can keep memory busy, so it pays to leave some idle and make the last round a full one.
+  const int pieces = sum_below(rows, pieces_of) * plan.units;
   const int blocks = pieces <= gridDim.x ? pieces : quotient_up(pieces, quotient_up(pieces, gridDim.x));
   PieceFinder finder;
 #pragma unroll 1

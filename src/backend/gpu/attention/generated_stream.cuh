@@ -10,17 +10,20 @@ constexpr int kGeneratedWarps = 8;
 template <typename Format>
 struct GeneratedShared {
   static constexpr int kKeys = GeneratedPlan<Format>::kTileKeys;
-  static constexpr int kScoreParts = kGeneratedWarps * kOctet / kKeys;  // warps that share a key's dimensions
+  // Warps that share a key's dimensions, since one has too few registers for two terms of a wide query.
+  static constexpr int kScoreParts = Format::kScaled && Format::kGroups > 2 ? 2 : 1;
 
-  // A tile's keys, or its values and its page's scales.
+  // A tile's keys or values, and the scales of their whole page.
   struct alignas(kLineBytes) Stage {
-    std::byte planes[Format::kPlanes][kKeys * kGroupBytes];
-    float scales[Format::kScales];
+    std::byte planes[Format::kPlanes][kKeys * Format::kRowBytes];
+    float scales[kPageTokens];
   };
-  static constexpr int kMostStages = sizeof(Stage::planes) > (16 << 10) ? 3 : 6;
+  static constexpr int kMostStages = sizeof(Stage::planes) > (16 << 10)    ? 3
+                                     : Format::kFp8&& Format::kGroups <= 2 ? 8
+                                                                           : 6;
   static constexpr int kLeastStages = kMostStages * 2 / 3;
 
-  std::byte queries[Format::kPlanes][kUnitHeads * kGroupBytes];
+  std::byte queries[Format::Queries::kPlanes][kUnitHeads * kGroupBytes];
   float scores[kScoreParts][kUnitHeads][kKeys + 8];
   float query_scales[kUnitHeads];
   bool ends_row;
@@ -60,25 +63,27 @@ class TileStream {
 
  private:
   static constexpr int kKeys = Shared::kKeys;
-  static constexpr int kValuesOffset = Format::kPlanes * kPlaneBytes;
+  static constexpr int kRowBytes = Format::kRowBytes;
+  static constexpr int kValuesOffset = Format::planes_offset(Side::kValues);
 
   __device__ void request(Stage& stage) {
-    constexpr int kCopyKeys = kGeneratedWarps * kWarp * 16 / kGroupBytes;
+    constexpr int kCopyKeys = kGeneratedWarps * kWarp * 16 / kRowBytes;
     const unsigned offset = threadIdx.x * 16;
     const std::byte* page = cached_.page(page_) + offset;
-    const std::byte* source = page + (side_offset_ + (kKeys < kPageTokens ? key_ % kPageTokens * kGroupBytes : 0));
-    const int keys_left = end_ - key_ - offset / kGroupBytes;
+    const std::byte* source = page + (side_offset_ + (kKeys < kPageTokens ? key_ % kPageTokens * kRowBytes : 0));
+    const int keys_left = end_ - key_ - offset / kRowBytes;
 #pragma unroll
     for (int i = 0; i < Format::kPlanes * kKeys; i += kCopyKeys) {
       const int plane = i / kKeys;
       const int key = i % kKeys;
       if (key_ < end_) {
-        copy_async(stage.planes[plane] + key * kGroupBytes + offset, source + plane * kPlaneBytes + key * kGroupBytes,
+        copy_async(stage.planes[plane] + key * kRowBytes + offset, source + (plane * kPageTokens + key) * kRowBytes,
                    key < keys_left);
       }
     }
-    if (Format::kFloat32 && key_ < end_ && side_offset_ != 0 && offset < sizeof(stage.scales)) {
-      copy_async(stage.scales + threadIdx.x * 4, page + Format::kScalesOffset);
+    if (Format::kScaled && key_ < end_ && offset < sizeof(stage.scales)) {
+      const Side side = side_offset_ != 0 ? Side::kValues : Side::kKeys;
+      copy_async(stage.scales + threadIdx.x * 4, page + Format::scales_offset(side));
     }
     commit_copies();
     key_ += side_offset_ != 0 ? kKeys : 0;

@@ -19,6 +19,13 @@ __device__ inline int lane_column() {
   return threadIdx.x % kHeadLanes<Format> * kLaneDims;
 }
 
+// Where the first term of a lane's dimensions lies in [group][term] planes of kRows rows.
+template <typename Format, int kRows>
+__device__ inline int lane_offset(int row) {
+  const int column = lane_column<Format>();
+  return column / kGroup * Format::kTerms * kRows * Format::kRowBytes + Format::offset(row, column % kGroup);
+}
+
 // Calls visit(job, whether it is usual). Real models' jobs get a copy of the code in which these facts are constants,
 // so that it has no branches and several heads overlap.
 template <typename Format, typename Visit>
@@ -139,7 +146,17 @@ __device__ inline HeadTurner<Format> query_turner(const Attention& layer) {
   return {layer, layer.query_norm, layer.score_scale * kLog2E};
 }
 
-enum class Side : uint8_t { kKeys, kValues };
+// The E4M3 number nearest to a value whose magnitude is at most 256, with ties to even.
+__device__ inline uint32_t nearest_fp8(float value) {
+  constexpr int kDroppedBits = 20;
+  constexpr uint32_t kExponentMask = 0x7F800000;
+  const float magnitude = fabsf(value);
+  // The last bit of this number is worth the last bit of the result, so adding it rounds.
+  const float rounder =
+      __uint_as_float(__float_as_uint(fmaxf(magnitude, 0x1p-6F)) & kExponentMask) * (1 << kDroppedBits);
+  const float rebiased = (magnitude + rounder - rounder) * 0x1p-120F;
+  return (__float_as_uint(value) >> 24 & 0x80) | (__float_as_uint(rebiased) >> kDroppedBits & 0x7F);
+}
 
 // A lane's part of a head, as the terms of the cache.
 template <typename Format>
@@ -147,42 +164,48 @@ class EncodedHead {
  public:
   // The whole warp calls this.
   __device__ explicit EncodedHead(float (&values)[kLaneDims]) {
-    if constexpr (Format::kFloat32) {
+    if constexpr (Format::kScaled) {
+      constexpr float kBelowHalf = Format::kFp8 ? 128 : 1;
       float largest = 0;
 #pragma unroll
       for (const float value : values) largest = fmaxf(largest, fabsf(value));
       const HalfScale scaling(lane_max<kHeadLanes<Format>>(largest));
-      scale_ = scaling.from_half;
+      scale_ = scaling.from_half * kBelowHalf;
 #pragma unroll
-      for (float& value : values) value *= scaling.to_half;
+      for (float& value : values) value *= scaling.to_half * (1 / kBelowHalf);
     }
-    const auto pair = [&](int i) { return take_term<typename Format::Element>(values[i], values[i + 1]); };
+    if constexpr (Format::kFp8) {
+      terms_[0] = {};
 #pragma unroll
-    for (int term = 0; term < Format::kTerms; ++term) terms_[term] = {pair(0), pair(2), pair(4), pair(6)};
+      for (int i = 0; i < kLaneDims; ++i) (i < 4 ? terms_[0].x : terms_[0].y) |= nearest_fp8(values[i]) << (i % 4 * 8);
+    } else {
+      const auto pair = [&](int i) { return take_term<typename Format::Element>(values[i], values[i + 1]); };
+#pragma unroll
+      for (int term = 0; term < Format::kTerms; ++term) terms_[term] = {pair(0), pair(2), pair(4), pair(6)};
+    }
   }
 
   // Into [group][term] planes of kRows rows.
   template <int kRows>
   __device__ void store(std::byte* planes, int row, float* scale) const {
-    const int column = lane_column<Format>();
-    std::byte* first = planes + (column / kGroup * Format::kTerms * kRows + row) * kGroupBytes +
-                       OperandLayout::swizzled(row, column % kGroup * 2);
+    std::byte* first = planes + lane_offset<Format, kRows>(row);
 #pragma unroll
     for (int term = 0; term < Format::kTerms; ++term) {
-      *reinterpret_cast<uint4*>(first + term * kRows * kGroupBytes) = terms_[term];
+      *reinterpret_cast<Term*>(first + term * kRows * Format::kRowBytes) = terms_[term];
     }
-    if (Format::kFloat32 && column == 0) *scale = scale_;
+    if (Format::kScaled && lane_column<Format>() == 0) *scale = scale_;
   }
 
   __device__ void store_in_page(Side side, std::byte* page, int position) const {
-    const int index = static_cast<int>(side);
     const int row = position % kPageTokens;
-    store<kPageTokens>(page + index * Format::kPlanes * kPlaneBytes, row,
-                       reinterpret_cast<float*>(page + Format::kScalesOffset) + index * kPageTokens + row);
+    store<kPageTokens>(page + Format::planes_offset(side), row,
+                       reinterpret_cast<float*>(page + Format::scales_offset(side)) + row);
   }
 
  private:
-  uint4 terms_[Format::kTerms];
+  using Term = std::conditional_t<Format::kFp8, uint2, uint4>;
+
+  Term terms_[Format::kTerms];
   float scale_ = 1;
 };
 

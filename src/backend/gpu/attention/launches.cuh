@@ -12,6 +12,11 @@ void append_to_cache(const Device& device, const AttentionJob& job, int first_ro
 size_t generated_workspace_bytes(const Device& device, const AttentionShape& shape, const StepLimits& limits);
 void attend_generated(const Device& device, const AttentionJob& job, bool appended);
 
+// widen.cu: widens the FP8 pages of one or more prompt spans, and returns the job of attending to just those spans. Its
+// cache is the workspace, which holds the pages that each span sees, in order.
+size_t widened_workspace_bytes(const Device& device, const AttentionShape& shape, const StepLimits& limits);
+AttentionJob widen_first_prompts(const Device& device, AttentionJob job);
+
 // prompt_portable.cu and hopper/prompt.cu
 void attend_prompts_portably(const Device& device, const AttentionJob& job);
 void attend_prompts_on_hopper(const Device& device, const AttentionJob& job);

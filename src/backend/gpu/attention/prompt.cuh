@@ -1,5 +1,5 @@
 // Attention for prompt rows. A block takes a tile of queries, which are the heads of one group at consecutive tokens,
-// and walks the pages of their KV head from the first. `Cores` moves the pages and multiplies planes:
+// and walks the pages that they see of their KV head. `Cores` moves the pages and multiplies planes:
 //
 //   publish_queries(planes) returns them in the form that score() takes;
 //   acquire() and release() bracket the use of the next stage of the cache;
@@ -60,29 +60,44 @@ struct QueryTile {
   Span span;
   int first;  // among the span's queries for this KV head
   int count;
-  int pages;
+  PageRange pages;
+  int widened_shift;  // from an index in the page table to one among the widened pages
 
   // The latest tokens come first, because they take longest.
   static __device__ QueryTile of_block(const AttentionJob& job, int queries) {
     const Span* spans = job.step.spans + job.step.generated_spans;
     const int kv_heads = job.layer.shape.kv_heads;
-    const auto [index, tile, tiles] =
+    const PieceFinder::Place place =
         PieceFinder().find((gridDim.x - 1 - blockIdx.x) / kv_heads, job.step.prompt_spans.size(),
                            [&](int i) { return ceil_div(spans[i].rows * job.group_heads, queries); });
-    const Span span = spans[index];
-    const int count = min(queries, span.rows * job.group_heads - tile * queries);
-    const int last_position = span.position + (tile * queries + count - 1) / job.group_heads;
-    return {static_cast<int>(blockIdx.x % kv_heads), span, tile * queries, count,
-            ceil_div(VisibleKeys::from(last_position).end, kPageTokens)};
+    const Span span = spans[place.owner];
+    const int first = place.piece * queries;
+    const int count = min(queries, span.rows * job.group_heads - first);
+    const auto position = [&](int query) { return span.position + (first + query) / job.group_heads; };
+    int widened_shift = 0;
+    if (job.layer.shape.fp8_cache) {
+      widened_shift = sum_below(place.owner, [&](int i) { return job.window.pages(spans[i]).count(); }) -
+                      job.window.pages(span).first;
+    }
+    return {static_cast<int>(blockIdx.x % kv_heads),
+            span,
+            first,
+            count,
+            job.window.pages(position(0), position(count - 1)),
+            widened_shift};
   }
 
-  __device__ CachedHead<Format> cached(const AttentionJob& job) const { return {job, span, kv_head}; }
+  __device__ const std::byte* cached_page(const AttentionJob& job, int page) const {
+    const CachedHead<Format> cached(job, span, kv_head);
+    return cached.page(job.layer.shape.fp8_cache ? page + widened_shift : cached.page_id(page * kPageTokens));
+  }
 };
 
 // One warp's 16 queries.
 template <typename Format, typename Cores>
 struct PromptWarp {
   using Sums = PlaneSums[Format::kGroups];
+  using PageScales = ColumnScales<Format, kPageTokens / kOctet>;
   static constexpr int kHeadsAtOnce = kWarp / kHeadLanes<Format>;
 
   const AttentionJob& job;
@@ -142,7 +157,7 @@ struct PromptWarp {
 
   __device__ RunningSoftmax<Format> softmax_of(int query) const {
     const int position = tile.span.position + shuffle(lane_row, query) - tile.span.first_row;
-    return {VisibleKeys::from(position), shared.query_scales[first_query + query]};
+    return RunningSoftmax<Format>(job.window.from(position));
   }
 
   // In float32 the small products come first, and each group's chain is summed outside the tensor cores.
@@ -256,17 +271,22 @@ struct PromptWarp {
     specialize<Format>(job, [&](const AttentionJob& known, auto usual) { prepare_queries<usual ? 4 : 1>(known); });
     const auto& queries = cores.publish_queries(shared.inputs.queries[first_query / kSlabQueries]);
     RunningSoftmax<Format> softmax[] = {softmax_of(lane / 4), softmax_of(lane / 4 + 8)};
+    const float query_scales[] = {shared.query_scales[first_query + lane / 4],
+                                  shared.query_scales[first_query + lane / 4 + 8]};
     Sums sums = {};
 #pragma unroll 1
-    for (int page = 0; page < tile.pages; ++page) {
-      if (job.layer.shape.gated && page == max(0, tile.pages - kPagesToPrefetchGates)) {
+    for (int page = tile.pages.first; page < tile.pages.end; ++page) {
+      if (job.layer.shape.gated && page == max(tile.pages.first, tile.pages.end - kPagesToPrefetchGates)) {
         prefetch_inputs(job.layer.shape.head_dim);
       }
       PlaneSums scores;
       score(queries, scores);
-      const KeyScales<Format, kPageTokens / kOctet> scales(shared.scales_of(page));
-      const float factors[] = {softmax[0].advance(scores, 0, page * kPageTokens, scales),
-                               softmax[1].advance(scores, 1, page * kPageTokens, scales)};
+      const PageScales key_scales(shared.scales_of(page));
+      key_scales.apply(scores, 0, query_scales[0]);
+      key_scales.apply(scores, 1, query_scales[1]);
+      const PageScales value_scales(shared.scales_of(page) + kPageTokens);
+      const float factors[] = {softmax[0].advance(scores, 0, page * kPageTokens, value_scales),
+                               softmax[1].advance(scores, 1, page * kPageTokens, value_scales)};
       mix(scores, factors, sums);
     }
     stage_results(sums, softmax);

@@ -33,7 +33,7 @@ class PortableCores {
   using Stage = CacheStage<Format>;
 
   __device__ PortableCores(const AttentionJob& job, const QueryTile<Format>& tile, Shared& shared)
-      : shared_(shared), cached_(tile.cached(job)), pages_(tile.pages) {
+      : job_(job), tile_(tile), shared_(shared) {
     request();
   }
 
@@ -97,12 +97,12 @@ class PortableCores {
   }
 
   __device__ void request() {
-    const int page = requested_ / Stage::kPerPage;
+    const int page = tile_.pages.first + requested_ / Stage::kPerPage;
     const int part = requested_ % Stage::kPerPage;
     std::byte* stage = shared_.inputs.stages[requested_++ % 2].planes[0];
-    if (page >= pages_) return;
+    if (page >= tile_.pages.end) return;
     const int offset = threadIdx.x * 16;
-    const std::byte* source = cached_.page_of(page * kPageTokens) + offset;
+    const std::byte* source = tile_.cached_page(job_, page) + offset;
 #pragma unroll
     for (int byte = 0; byte < sizeof(Stage); byte += kThreads * 16) {
       copy_async(stage + offset + byte, source + part * sizeof(Stage) + byte);
@@ -113,9 +113,9 @@ class PortableCores {
     commit_copies();
   }
 
+  const AttentionJob& job_;
+  const QueryTile<Format>& tile_;
   Shared& shared_;
-  CachedHead<Format> cached_;
-  int pages_;
   unsigned requested_ = 0;  // stages
   PlaneTiles queries_[Format::kPlanes];
 };
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(PortableCores<Format>::kThreads) attend(const 
 }  // namespace
 
 void attend_prompts_portably(const Device& device, const AttentionJob& job) {
-  with_cache_format(device, job.layer.shape, [&]<typename Format>(Format) {
+  with_prompt_format(device, job.layer.shape, [&]<typename Format>(Format) {
     using Cores = PortableCores<Format>;
     const dim3 blocks(count_prompt_blocks(job, Cores::kQueries));
     launch(device, attend<Format>, {blocks, Cores::kThreads, sizeof(typename Cores::Shared)}, job);

@@ -8,52 +8,50 @@ namespace isobit::gpu {
 constexpr int kOctet = 8;  // columns of a C tile
 constexpr float kNoPeak = -0x1p127F;
 
-// The keys that a query sees. Nothing else knows that attention is causal.
-struct VisibleKeys {
-  int end;
-
-  static constexpr VisibleKeys from(int position) { return {position + 1}; }
-  constexpr bool has(int key) const { return key < end; }
-  constexpr bool has_all(int first_key, int count) const { return has(first_key + count - 1); }
-};
-
-// The scales of the keys and values in a lane's columns of kTiles tiles.
+// The scales of the keys, or of the values, in a lane's columns of kTiles tiles.
 template <typename Format, int kTiles>
-struct KeyScales {
-  float2 keys[kTiles];
-  float2 values[kTiles];
-
-  // `first` is the scale of the first key, among those of its page.
-  __device__ explicit KeyScales(const float* first) {
-    if constexpr (Format::kFloat32) {
+class ColumnScales {
+ public:
+  // `first` is the scale of the first column.
+  __device__ explicit ColumnScales(const float* first) {
+    if constexpr (Format::kScaled) {
       const float2* pairs = reinterpret_cast<const float2*>(first) + threadIdx.x % 4;
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        keys[tile] = pairs[tile * kOctet / 2];
-        values[tile] = pairs[(kPageTokens + tile * kOctet) / 2];
-      }
+      for (int tile = 0; tile < kTiles; ++tile) pairs_[tile] = pairs[tile * kOctet / 2];
     }
   }
+
+  // A lane has two columns of each tile.
+  __device__ float operator[](int i) const { return i % 2 == 0 ? pairs_[i / 2].x : pairs_[i / 2].y; }
+
+  // Of keys: turns the products in the upper (0) or lower (1) half of the tiles into scores.
+  __device__ void apply(float (&tiles)[kTiles][4], int half, float query_scale) const {
+    if constexpr (Format::kScaled) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) tiles[i / 2][2 * half + i % 2] *= (*this)[i] * query_scale;
+    }
+  }
+
+ private:
+  float2 pairs_[kTiles];
 };
 
 // One query's state, which the four lanes of its row share. Keys that it cannot see leave every bit of it as it was.
 template <typename Format>
 class RunningSoftmax {
  public:
-  __device__ RunningSoftmax(VisibleKeys visible, float query_scale) : visible_(visible), query_scale_(query_scale) {}
+  __device__ explicit RunningSoftmax(VisibleKeys visible) : visible_(visible) {}
 
   // Turns the scores in the upper (0) or lower (1) half of the tiles into weights for the cached values. Returns the
   // factor for the sum of weighted values so far.
   template <int kTiles>
   __device__ float advance(float (&tiles)[kTiles][4], int half, int first_key,
-                           const KeyScales<Format, kTiles>& scales) {
+                           const ColumnScales<Format, kTiles>& value_scales) {
     const auto each = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < 2 * kTiles; ++i) visit(tiles[i / 2][2 * half + i % 2], i);
     };
-    const auto pick = [](const float2(&pairs)[kTiles], int i) { return i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y; };
 
-    if constexpr (Format::kFloat32) each([&](float& score, int i) { score *= pick(scales.keys, i) * query_scale_; });
     if (!visible_.has_all(first_key, kTiles * kOctet)) {
       const int lane_key = first_key + threadIdx.x % 4 * 2;
       each([&](float& score, int i) { score = visible_.has(lane_key + i / 2 * kOctet + i % 2) ? score : -INFINITY; });
@@ -71,11 +69,11 @@ class RunningSoftmax {
     });
     total_ = fmaf(total_, factor, sums[0] + sums[1]);
 
-    if constexpr (Format::kFloat32) {
+    if constexpr (Format::kScaled) {
       // A weight takes over its value's scale, and then needs one of its own to become float16 terms.
       largest_ *= factor;
       each([&](float& weight, int i) {
-        if (weight != 0) weight *= pick(scales.values, i);
+        if (weight != 0) weight *= value_scales[i];
         largest_ = fmaxf(largest_, weight);
       });
       largest_ = lane_max<4>(largest_);
@@ -94,10 +92,9 @@ class RunningSoftmax {
 
  private:
   // The peak may trail the highest score by this much, so that most factors are 1 and can be skipped.
-  static constexpr float kSlack = Format::kFloat32 ? 0 : 6;
+  static constexpr float kSlack = Format::kScaled ? 0 : 6;
 
   VisibleKeys visible_;
-  float query_scale_;
   float peak_ = kNoPeak;
   float total_ = 0;  // of this lane's columns
   float largest_ = 0;

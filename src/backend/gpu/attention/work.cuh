@@ -1,7 +1,7 @@
 // Deals out work whose size only the device knows.
 #pragma once
 
-#include "backend/gpu/vendor.cuh"
+#include "backend/gpu/math.cuh"
 
 namespace isobit::gpu {
 
@@ -11,6 +11,15 @@ __device__ inline int quotient(int dividend, int divisor) {
 }
 
 __device__ inline int quotient_up(int dividend, int divisor) { return quotient(dividend + divisor - 1, divisor); }
+
+// The sum of term(i) for i below `count`. A whole warp calls it.
+template <typename Term>
+__device__ inline int sum_below(int count, Term term) {
+  int sum = 0;
+#pragma unroll 1
+  for (int i = threadIdx.x % kWarp; i < count; i += kWarp) sum += term(i);
+  return shuffle(lane_sum(sum), 0);
+}
 
 // Numbers the pieces of a list of owners in order, and finds the owner of a piece. A whole warp calls it, for pieces
 // that exist and never decrease.

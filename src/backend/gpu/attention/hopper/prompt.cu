@@ -36,17 +36,17 @@ class HopperCores {
     publish_barriers();
   }
 
-  __device__ void copy_pages(const CachedHead<Format>& cached, int pages) {
+  __device__ void copy_pages(const AttentionJob& job, const QueryTile<Format>& tile) {
     constexpr int kScaleBytes = Format::kHeadBytes - Format::kScalesOffset;
 #pragma unroll 1
-    for (int page = 0; page < pages; ++page) {
-      const std::byte* source = cached.page_of(page * kPageTokens);
+    for (int page = tile.pages.first; page < tile.pages.end; ++page) {
+      const std::byte* source = tile.cached_page(job, page);
 #pragma unroll 1
       for (int part = 0; part < Stage::kPerPage; ++part, advance()) {
         Barrier& filled = shared_.filled[slot_];
         const bool has_scales = Format::kFloat32 && part == 0;
         // Until the first stage has been used, the queries need the bandwidth more.
-        if (page * Stage::kPerPage + part == kStages / 2) shared_.drained[0].wait(0);
+        if ((page - tile.pages.first) * Stage::kPerPage + part == kStages / 2) shared_.drained[0].wait(0);
         shared_.drained[slot_].wait(parity_ ^ 1);
         filled.arrive_expecting(sizeof(Stage) + (has_scales ? kScaleBytes : 0));
         copy_bulk(&shared_.inputs.stages[slot_], source + part * sizeof(Stage), sizeof(Stage), filled);
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__((HopperCores<Format>::kMostSlabs + 1) * kWarpg
     PromptWarp<Format, Cores>{job, tile, cores, shared}.run();
   } else {
     give_up_registers<24>();
-    if (threadIdx.x == math_threads()) cores.copy_pages(tile.cached(job), tile.pages);
+    if (threadIdx.x == math_threads()) cores.copy_pages(job, tile);
   }
 #endif
 }
@@ -153,8 +153,12 @@ double estimate_time(const Device& device, const AttentionJob& job, int slabs) {
   double shortest = INFINITY;
   double longest = 0;
   for (const Span& span : job.step.prompt_spans) {
-    const double first = kPagesToStartAndEnd + static_cast<double>(span.position) / kPageTokens;
-    const double last = first + static_cast<double>(span.rows) / kPageTokens;
+    const auto time_at = [&](int position) {
+      const VisibleKeys visible = job.window.from(position);
+      return kPagesToStartAndEnd + static_cast<double>(visible.end - visible.begin()) / kPageTokens;
+    };
+    const double first = time_at(span.position);
+    const double last = time_at(span.position + span.rows - 1);
     total += (first + last) / 2 * ceil_div(span.rows * job.group_heads, slabs * kSlabQueries);
     shortest = std::min(shortest, first);
     longest = std::max(longest, last);
@@ -167,8 +171,7 @@ double estimate_time(const Device& device, const AttentionJob& job, int slabs) {
 }  // namespace
 
 void attend_prompts_on_hopper(const Device& device, const AttentionJob& job) {
-  if (job.step.prompt_spans.empty()) return;
-  with_cache_format(device, job.layer.shape, [&]<typename Format>(Format) {
+  with_prompt_format(device, job.layer.shape, [&]<typename Format>(Format) {
     using Cores = HopperCores<Format>;
     const int slabs = std::ranges::min(std::views::iota(1, Cores::kMostSlabs + 1), {},
                                        [&](int count) { return estimate_time(device, job, count); });
