@@ -64,7 +64,9 @@ Location locate(const std::string& model, const std::string& revision, std::init
 }
 
 std::unique_ptr<Checkpoint> open_gguf(ModelFiles& files, const std::string& name, const CheckpointSource& source) {
-  auto model = std::make_unique<GgufModel>(files, name);
+  // The headers come first, so that a file is refused before a long download.
+  auto model = std::make_unique<GgufModel>(files, name, GgufModel::Fetch::kHeaders);
+  if (!source.headers_only) model = std::make_unique<GgufModel>(files, name, GgufModel::Fetch::kWhole);
   Configs configs = read_gguf_configs(*model, source);
   auto weights = source.dummy ? make_dummy_weights(configs.model) : open_gguf_weights(std::move(model), configs.model);
   return std::make_unique<OpenCheckpoint>(std::move(configs), files.folder() / name, std::move(weights));

@@ -20,6 +20,7 @@ struct CheckpointSource {
   std::string model;
   std::string revision = "main";
   bool dummy = false;            // random BF16 weights: only the config is read
+  bool headers_only = false;     // of a GGUF on the hub; the caller then reads no tensor and no text
   std::string config_overrides;  // a JSON object that is merged over config.json; may be empty
   // Called once the config is read, before any weights are downloaded. Throws to refuse the model.
   std::function<void(const std::string& family)> check_family;

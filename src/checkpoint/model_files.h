@@ -21,6 +21,9 @@ class ModelFiles {
   virtual std::vector<std::string> list() = 0;
   // Brings the file into folder(). False if the model has no such file.
   virtual bool fetch(const std::string& name) = 0;
+  // For a file that the model has: the file itself, or where that takes a long download, a stand-in that has its size
+  // and its first 32 MiB. The stand-in lasts as long as this object.
+  virtual std::filesystem::path fetch_header(const std::string& name) { return folder() / name; }
   // Says that the model lacks `what`, and why that may be.
   [[noreturn]] virtual void fail_for_lack_of(std::string_view what) const = 0;
 };

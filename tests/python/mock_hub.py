@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -62,7 +62,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:cut])
+            with suppress(ConnectionError):  # a client may want only the start
+                self.wfile.write(body[:cut])
 
     def do_GET(self):
         hub, role = self.server.hub, self.server.role

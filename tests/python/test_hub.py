@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import _CACHED_NO_EXIST, HfApi, hf_hub_download, scan_cache_dir, try_to_load_from_cache
 
@@ -322,3 +323,28 @@ def test_a_listed_name_cannot_leave_the_cache(gguf_hub, env):
     files["../../tiny-Q6_K.gguf"] = files["tiny-Q4_K_M.gguf"]
     assert 'no GGUF file for "Q6_K"' in refusal(f"{MODEL}:Q6_K", env=env)
     assert not gguf_hub.downloads()
+
+
+def publish_large_gguf(hub, source, folder, kind, block_bytes):
+    """The file is longer than the part that is downloaded for its header."""
+    (architecture, keys, tensors), _ = convert(source, "F16")
+    tensors = {"blk.9.ffn_up.weight": (kind, np.zeros((40_000_000 // block_bytes, block_bytes), np.uint8))} | tensors
+    folder.mkdir()
+    save_gguf(folder / "large.gguf", architecture, keys, tensors)
+    hub.publish(folder)
+
+
+def test_a_gguf_type_is_refused_from_the_header_alone(hub, env, cache, tiny_model, tmp_path):
+    publish_large_gguf(hub, tiny_model("llama"), tmp_path / "repository", "IQ2_XXS", 66)
+    (tmp_path / "tmp").mkdir()
+    assert "large.gguf: " in (error := refusal(MODEL, env=env | {"TMPDIR": tmp_path / "tmp"}))
+    assert "IQ2_XXS, which is not supported" in error
+    assert not [*cache.glob("*/blobs/*"), *(tmp_path / "tmp").iterdir()]
+
+
+def test_a_large_gguf_file_loads_after_its_header(hub, env, cache, tiny_model, tmp_path):
+    publish_large_gguf(hub, tiny_model("llama"), tmp_path / "repository", "Q8_0", 34)
+    hub.cuts = [1000]
+    load(MODEL, env=env)
+    assert ranges(hub) == [None, "bytes=1000-", None]
+    assert cached(cache, "large.gguf") == (tmp_path / "repository/large.gguf").read_bytes()

@@ -184,7 +184,7 @@ void finish_rope(const GgufModel& model, const Json& config, const CheckpointSou
   const Json flat = flat_config(config, model.path(), overrides);
   const Fields scaling = Fields(flat, model.path()).object(kRopeKey);
   rope.amplitude *= scaling.number("attn_factor", 1e-6, 1e3).value_or(1);
-  if (!scaling.has(kRopeDivisors)) return;
+  if (!scaling.has(kRopeDivisors) || source.headers_only) return;
   const StoredTensor& tensor = model.tensor(kRopeDivisors);
   if (tensor.shape != std::vector<int64_t>{std::ssize(rope.frequencies)}) {
     model.metadata().fail_damaged(fmt::format("{} must hold {} numbers", kRopeDivisors, rope.frequencies.size()));

@@ -52,10 +52,11 @@ StoredTensor locate(const GgufFile& file, const GgufFile::Tensor& tensor) {
 
 }  // namespace
 
-GgufModel::GgufModel(ModelFiles& files, const std::string& name) {
+GgufModel::GgufModel(ModelFiles& files, const std::string& name, Fetch fetch) {
   const auto add_part = [&](const std::string& part) {
-    if (!files.fetch(part)) files.fail_for_lack_of(part == name ? name : fmt::format("{}, a part of {}", part, name));
-    return &parts_.emplace_back(files.folder() / part);
+    if (!files.has(part)) files.fail_for_lack_of(part == name ? name : fmt::format("{}, a part of {}", part, name));
+    if (fetch == Fetch::kWhole) files.fetch(part);
+    return &parts_.emplace_back(files.fetch_header(part));
   };
   const GgufFile& first = *add_part(name);
   const int count = first.count("split.count").value_or(1);

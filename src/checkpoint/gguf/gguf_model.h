@@ -16,9 +16,10 @@ class GgufModel {
  public:
   using Tensors = std::map<std::string, StoredTensor, std::less<>>;
 
-  // Fetches the other parts of the file `name`, and checks every tensor's type and extent. An architecture that is not
-  // supported is refused first.
-  GgufModel(ModelFiles& files, const std::string& name);
+  enum class Fetch : uint8_t { kHeaders, kWhole };
+
+  // Fetches the file `name` and its other parts, and checks the architecture and every tensor's type and extent.
+  GgufModel(ModelFiles& files, const std::string& name, Fetch fetch);
 
   // The first part holds the metadata.
   const GgufFile& metadata() const { return parts_.front(); }

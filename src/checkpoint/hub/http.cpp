@@ -80,12 +80,16 @@ struct Body {
   const HubConnection::Sink* sink;
   std::optional<uint64_t> offset;
   std::exception_ptr error;
+  bool has_enough = false;
 
   static size_t receive(char* data, size_t /*one*/, size_t size, void* self) {
     auto& body = *static_cast<Body*>(self);
     try {
       body.pass_on({data, size});
       return size;
+    } catch (const HubConnection::Enough&) {
+      body.has_enough = true;
+      return CURL_WRITEFUNC_ERROR;
     } catch (...) {
       body.error = std::current_exception();
       return CURL_WRITEFUNC_ERROR;
@@ -157,7 +161,7 @@ HubReply HubConnection::exchange(const std::string& url, uint64_t from, const Si
   const CURLcode code = curl_easy_perform(curl);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
   if (body.error) std::rethrow_exception(body.error);
-  return code == CURLE_OK ? read_reply(curl) : broken_reply(code, detail.data());
+  return code == CURLE_OK || body.has_enough ? read_reply(curl) : broken_reply(code, detail.data());
 }
 
 std::string escape_segment(std::string_view text) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -28,6 +29,9 @@ class HubConnection {
  public:
   // Takes the bytes that belong at an offset of the file. A server that ignores ranges starts again from 0.
   using Sink = std::function<void(uint64_t offset, std::string_view bytes)>;
+
+  // A sink throws this to end a download with success.
+  struct Enough : std::exception {};
 
   explicit HubConnection(HubSettings settings);
 

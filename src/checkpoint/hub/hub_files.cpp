@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <cctype>
 #include <chrono>
+#include <cstdlib>
+#include <fstream>
+#include <list>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -23,6 +26,7 @@ namespace {
 
 constexpr int kAttempts = 5;
 constexpr uint64_t kLeastBytesWithProgress = 1 << 20;
+constexpr size_t kHeaderBytes = 32 << 20;  // about three times the largest vocabulary
 constexpr size_t kMaxListingBytes = 16 << 20;
 
 void back_off(int failures) { std::this_thread::sleep_for(std::chrono::milliseconds(125 << failures)); }
@@ -53,6 +57,26 @@ bool is_name_part(std::string_view part) {
   return !part.empty() && part.size() <= 96 && is_word(part.front()) && is_word(part.back()) &&
          std::ranges::all_of(part, is_allowed) && part.find("--") == std::string_view::npos;
 }
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder() {
+    std::error_code error;
+    path_ = std::filesystem::temp_directory_path(error) / "isobit-XXXXXX";
+    require(!error && mkdtemp(path_.data()) != nullptr, "cannot make a temporary folder; check TMPDIR");
+  }
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  std::filesystem::path path() const { return path_; }
+
+ private:
+  std::string path_;
+};
 
 class HubFiles final : public ModelFiles {
  public:
@@ -87,6 +111,20 @@ class HubFiles final : public ModelFiles {
     if (file == nullptr) return false;
     cache_.add_file(commit_, name, file->etag, [&](PartialBlob& partial) { download(name, file->size, partial); });
     return true;
+  }
+
+  std::filesystem::path fetch_header(const std::string& name) override {
+    const HubReply* file = cache_.has_file(commit_, name) ? nullptr : find_on_hub(name);
+    if (file == nullptr || !(file->size > kHeaderBytes)) {
+      fetch(name);
+      return folder_ / name;
+    }
+    std::filesystem::path path = stand_ins_.emplace_back().path() / std::filesystem::path(name).filename();
+    const bool written = (std::ofstream(path) << download_header(name) << std::flush).good();
+    std::error_code error;
+    std::filesystem::resize_file(path, *file->size, error);  // the rest is a hole
+    require(written && !error, "cannot write {}; check TMPDIR", path.string());
+    return path;
   }
 
   [[noreturn]] void fail_for_lack_of(std::string_view what) const override {
@@ -168,6 +206,20 @@ class HubFiles final : public ModelFiles {
     return retry(attempts, [&] { return connection_.head(path_of(revision, name)); });
   }
 
+  std::string download_header(const std::string& name) {
+    std::string header;
+    const auto store = [&](uint64_t offset, std::string_view bytes) {
+      require(offset <= header.size(), "the hub skipped part of a file; try again");
+      header.replace(offset, std::string::npos, bytes);
+      if (header.size() >= kHeaderBytes) throw HubConnection::Enough();
+    };
+    const HubReply reply =
+        retry(kAttempts, [&] { return connection_.get(path_of(commit_, name), header.size(), store); });
+    if (header.size() < kHeaderBytes)
+      fail_to_download(name, reply.problem.empty() ? "it arrives cut short" : reply.problem);
+    return header;
+  }
+
   void download(const std::string& name, std::optional<uint64_t> size, PartialBlob& partial) {
     if (!size || partial.size() > *size) partial.write(0, "");
     if (partial.size() == size) return;
@@ -212,6 +264,7 @@ class HubFiles final : public ModelFiles {
   std::string why_offline_;  // empty while the hub is in use
   std::string why_unlisted_;
   std::map<std::string, HubReply> found_;
+  std::list<TemporaryFolder> stand_ins_;
 };
 
 }  // namespace
