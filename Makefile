@@ -26,7 +26,7 @@ all: configure
 
 configure: export CMAKE_CXX_COMPILER_LAUNCHER ?= $(CURDIR)/$(build_tools)/ccache
 configure: export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(CURDIR)/$(build_tools)/ccache
-configure: .env/build.done
+configure: .env/xgrammar.done
 	@$(build_tools)/cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_PREFIX_PATH="$(CURDIR)/.env/build" -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(build_tools)/ninja" \
 	  -DISOBIT_WERROR=$(ISOBIT_WERROR) $(CMAKE_ARGS)
@@ -79,4 +79,16 @@ clean:
 .env/test.done: tests/environment.yml
 .env/build.done .env/test.done: | .env/installer.done
 	.env/installer/bin/python tools/create_environment.py $^ $(basename $@)
+	touch $@
+
+# conda-forge has no recent xgrammar, so it is built from its source package and installed beside the other libraries.
+.env/xgrammar.done: cmake/xgrammar/CMakeLists.txt cmake/xgrammar/requirements.txt .env/build.done
+	rm -rf .env/xgrammar
+	.env/installer/bin/python -m pip download --quiet --disable-pip-version-check --no-deps --dest .env/xgrammar \
+	  --requirement cmake/xgrammar/requirements.txt
+	$(build_tools)/cmake -S cmake/xgrammar -B .env/xgrammar -G Ninja --log-level=WARNING \
+	  -DCMAKE_INSTALL_PREFIX="$(CURDIR)/.env/build" -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(build_tools)/ninja" \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER="$(CURDIR)/$(build_tools)/ccache" -DCMAKE_INSTALL_MESSAGE=NEVER
+	$(build_tools)/ninja -C .env/xgrammar -j$(JOBS) install
+	rm -rf .env/xgrammar
 	touch $@

@@ -1,6 +1,7 @@
 find_package(PCRE2 CONFIG REQUIRED COMPONENTS 8BIT)
 find_package(utf8proc CONFIG REQUIRED)
 find_path(BOOST_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp REQUIRED)
-isobit_layer(text PUBLIC isobit_base PRIVATE PCRE2::8BIT utf8proc::utf8proc)
+find_library(XGRAMMAR_LIBRARY xgrammar REQUIRED)
+isobit_layer(text PUBLIC isobit_base PRIVATE PCRE2::8BIT utf8proc::utf8proc ${XGRAMMAR_LIBRARY})
 target_include_directories(isobit_text SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 target_compile_definitions(isobit_text PRIVATE PCRE2_CODE_UNIT_WIDTH=8)

@@ -1,6 +1,7 @@
 // Which tokens may come next if the output is to meet a Constraint. xgrammar does the matching; no header shows it.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -15,7 +16,7 @@ struct Grammar;  // immutable, so requests share one
 class GrammarCompiler {
  public:
   // `vocab_size` is the model's. The tokenizer must outlive this, and is not read before the first `compile`.
-  GrammarCompiler(const Tokenizer& tokenizer, int vocab_size);
+  GrammarCompiler(const Tokenizer& tokenizer, int vocab_size, size_t cache_bytes = 256 << 20);
   ~GrammarCompiler();
 
   // Thread-safe. It may take a second, so keep it off the engine's thread. A bad or huge constraint is an Error.
@@ -30,7 +31,7 @@ class GrammarCompiler {
 class GrammarMatcher {
  public:
   // `stop_tokens` must outlive this. They are allowed only where the output is complete.
-  GrammarMatcher(std::shared_ptr<const Grammar> grammar, std::span<const int32_t> stop_tokens);
+  GrammarMatcher(const std::shared_ptr<const Grammar>& grammar, std::span<const int32_t> stop_tokens);
   GrammarMatcher(GrammarMatcher&&) noexcept;
   GrammarMatcher& operator=(GrammarMatcher&&) noexcept;
   ~GrammarMatcher();
