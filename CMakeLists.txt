@@ -39,7 +39,8 @@ endif()
 include(cmake/layers.cmake)
 find_package(Threads REQUIRED)
 
-foreach(layer base formats ops backend/reference backend/cpu backend/gpu checkpoint text models scheduler engine server cli)
+foreach(layer base formats ops backend/reference backend/cpu backend/gpu checkpoint text models scheduler engine server
+        server/page cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})
   endif()
