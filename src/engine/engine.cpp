@@ -56,6 +56,7 @@ struct Engine::Parts {
   std::unique_ptr<Tokenizer> tokenizer;
   std::unique_ptr<ChatTemplate> chat_template;
   std::string why_no_chat = "this model has no chat template; give one with --chat-template, or use plain completions";
+  std::optional<GrammarCompiler> grammars;
   std::vector<int32_t> stop_tokens;
   bool processed_logprobs = false;
   uint64_t seed = 0;
@@ -78,6 +79,7 @@ struct Engine::Parts {
     require(tokenizer || options.tokenizer.empty(), "--tokenizer {} has no tokenizer", options.tokenizer);
     stop_tokens = checkpoint.generation_config().stop_tokens;
     if (!tokenizer) return;
+    grammars.emplace(*tokenizer, checkpoint.config().vocab_size);
     // Qwen3.5 ends a turn with a token that only its tokenizer names.
     if (const std::optional<int32_t> eos = tokenizer->eos_id()) stop_tokens.push_back(*eos);
     try {
@@ -91,7 +93,7 @@ struct Engine::Parts {
   std::shared_ptr<const Job> make_job(Request request, OutputCallback callback) {
     const SamplingParams& sampling = request.sampling;
     // A request's age counts from when it could run.
-    require(!sampling.constraint, "structured output is not implemented");
+    auto grammar = sampling.constraint ? grammars->compile(*sampling.constraint) : nullptr;
     const RequestId id = next_id.fetch_add(sampling.n);
     const int room = info.max_model_len - static_cast<int>(request.prompt.size());
     std::vector<int32_t> stops = sampling.stop_token_ids;
@@ -110,6 +112,7 @@ struct Engine::Parts {
                                      .returns_experts = request.return_routed_experts,
                                      .processed_logprobs = processed_logprobs,
                                      .tokenizer = sampling.detokenize ? tokenizer.get() : nullptr,
+                                     .grammar = std::move(grammar),
                                      .callback = std::move(callback)});
   }
 };

@@ -32,6 +32,7 @@ void Generation::start(int cached_tokens) {
   const std::chrono::duration<double> queued = std::chrono::steady_clock::now() - job_->submitted;
   progress_ = std::make_unique<Progress>(Progress{cached_tokens, queued.count(), LogitEdits(sampling, job_->prompt)});
   if (sampling.prompt_logprobs) progress_->scores = std::make_shared<std::vector<OutputToken>>();
+  if (job_->grammar) progress_->matcher.emplace(job_->grammar, job_->stop_tokens);
   if (job_->tokenizer != nullptr) {
     progress_->text.emplace(*job_->tokenizer, TextStream::Options{.stop = sampling.stop,
                                                                   .include_stop = sampling.include_stop_str_in_output,
@@ -111,7 +112,7 @@ void Generation::steer(Batch& batch, const Harvest& harvest, int vocab_size) {
   if (!harvest.next_token) return;
   SampleRequest& request = batch.requests[harvest.first_sample + harvest.prompt_scores];
   const bool may_stop = end_of(batch.spans[harvest.span]) - std::ssize(job_->prompt) >= job_->sampling.min_tokens;
-  const bool matcher = progress_->matcher;
+  std::optional<GrammarMatcher>& matcher = progress_->matcher;
 
   request.first_edit = static_cast<int32_t>(batch.edits.size());
   progress_->edits.append_to(batch.edits, may_stop || matcher ? std::span<const int32_t>() : job_->stop_tokens);
@@ -119,6 +120,7 @@ void Generation::steer(Batch& batch, const Harvest& harvest, int vocab_size) {
   if (!matcher) return;
   request.mask = static_cast<int32_t>(batch.masks.size());
   batch.masks.resize(batch.masks.size() + mask_words(vocab_size));
+  matcher->fill_mask(std::span(batch.masks).subspan(request.mask), may_stop);
 }
 
 std::optional<Output> Generation::receive(const Harvest& harvest, std::span<const Sample> samples) {
@@ -143,7 +145,7 @@ void Generation::accept(const Sample& sample, Output& output) {
   const SamplingParams& sampling = job_->sampling;
   const int32_t id = sample.token.id;
   require_number(output.tokens.emplace_back(to_output(sample, sampling.logprobs, sampling.logprobs > 0)));
-  const bool grammar_ends = progress_->matcher;
+  const bool grammar_ends = progress_->matcher && progress_->matcher->accept(id);
   progress_->output.push_back(id);
   progress_->edits.count_output(id);
 

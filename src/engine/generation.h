@@ -52,7 +52,7 @@ class Generation {
     double queued_seconds;
     LogitEdits edits;
     std::optional<TextStream> text;
-    bool matcher = false;
+    std::optional<GrammarMatcher> matcher;
     std::vector<int32_t> output;
     int scores_planned = 0;
     std::shared_ptr<std::vector<OutputToken>> scores;  // of the prompt, until they are sent; forks share them
