@@ -7,6 +7,7 @@ dependencies:
   - gguf=0.17.1
   - httpx=0.28.1
   - jinja2=3.1.6
+  - jsonschema=4.26.0
   - mypy=1.20.0
   - openai=2.29.0
   - prometheus_client=0.26.0
@@ -14,4 +15,5 @@ dependencies:
   - python=3.12
   - pytorch-cpu=2.10.0
   - ruff=0.15.9
+  - selenium=4.51.0  # drives the system's chromium and chromedriver
   - transformers=5.17.0

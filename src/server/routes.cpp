@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/page/page.h"
 #include "server/protocols.h"
 #include "server/sampling_fields.h"
 #include "server/wording.h"
@@ -80,6 +81,14 @@ Route get_json(std::string_view path, std::function<Json()> make) {
 Route without_key(Route route) {
   route.needs_key = false;
   return route;
+}
+
+HttpResponse page_response(const PageFile& file) {
+  return {.body = std::string(file.body),
+          .content_type = file.content_type,
+          .headers = {{"Cache-Control", "no-cache"},
+                      {"Content-Security-Policy", std::string(kPagePolicy)},
+                      {"X-Content-Type-Options", "nosniff"}}};
 }
 
 Route post(const Engine& engine, std::string_view path, ErrorShape error_shape,
@@ -169,6 +178,9 @@ Service make_service(Engine& engine, const Prompter& prompter, const std::string
       without_key(get_json("/health", [&] { return check_health(engine); })),
       without_key(get("/metrics", scrape)),
   };
+  for (const PageFile& file : page_files()) {
+    routes.push_back(without_key(get(file.path, [file] { return page_response(file); })));
+  }
   return {.routes = std::move(routes), .error_shape = openai::error_body, .screen = std::move(access)};
 }
 

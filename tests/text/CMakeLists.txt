@@ -1,1 +1,4 @@
 isobit_test(text isobit_text)
+
+add_executable(grammar_benchmark EXCLUDE_FROM_ALL benchmark/grammar_benchmark.cpp)
+target_link_libraries(grammar_benchmark PRIVATE isobit_text)
