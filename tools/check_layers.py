@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 BACKENDS = ["backend/reference", "backend/cpu", "backend/gpu"]
-PUBLIC_API = ["base", "engine/engine.h", "engine/options.h", "engine/request.h"]
+PUBLIC_API = ["base", "engine/engine.h", "engine/inspect.h", "engine/options.h", "engine/request.h"]
 
 # A layer may include itself, the headers and layers in its row, and whatever those layers may include.
 LAYERS: dict[str, list[str]] = {

@@ -122,6 +122,8 @@ void add_flags(CLI::App& app, BenchCommand& bench) {
   app.add_flag("--json", bench.json, "Print JSON in place of a table");
 }
 
+void add_flags(CLI::App& app, InspectCommand& inspect) { app.add_flag("--json", inspect.json, "Print JSON"); }
+
 }  // namespace
 
 std::optional<Invocation> parse_arguments(std::vector<std::string> arguments) {
@@ -142,9 +144,11 @@ std::optional<Invocation> parse_arguments(std::vector<std::string> arguments) {
   ServeCommand serve;
   ChatCommand chat;
   BenchCommand bench;
+  InspectCommand inspect;
   add_command("serve", "Serve a model over OpenAI's, Anthropic's and SGLang's HTTP APIs", serve);
   add_command("chat", "Chat with a model in the terminal", chat);
   add_command("bench", "Measure prefill and decode speed", bench);
+  add_command("inspect", "Show a model's shape, formats, kernels and memory, without loading it", inspect);
 
   if (arguments.empty()) arguments = {"--help"};
   std::ranges::for_each(arguments, respell);

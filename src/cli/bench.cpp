@@ -12,6 +12,7 @@
 #include "base/sizes.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
+#include "engine/inspect.h"
 #include "server/request_fields.h"
 #include "server/routes.h"
 
@@ -19,6 +20,7 @@ namespace isobit {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Route = std::vector<int16_t>;
 
 constexpr int kWarmUpSteps = 8;
 
@@ -31,6 +33,19 @@ struct Measurement {
 
   double per_second(double amount) const { return amount / seconds; }
 };
+
+// The share of all layers' experts that the sequences' tokens at positions [first, end) choose between them.
+double share_chosen(const EngineInfo& info, const std::vector<Route>& routes, size_t first, size_t end) {
+  if (info.expert_layers == 0) return 0;
+  const size_t row = size_t{1} * info.expert_layers * info.experts_per_token;
+  std::vector<bool> chosen(size_t{1} * info.expert_layers * info.experts);
+  for (const Route& route : routes) {
+    for (size_t i = first * row; i < std::min(end * row, route.size()); ++i) {
+      chosen[i % row / info.experts_per_token * info.experts + route[i]] = true;
+    }
+  }
+  return static_cast<double>(std::ranges::count(chosen, true)) / static_cast<double>(chosen.size());
+}
 
 // Follows a batch. Its window opens when the last sequence has its first token, so that no prefill is left, and closes
 // `steps` tokens of that sequence later.
@@ -58,6 +73,7 @@ class Timeline {
       if (sequence == pacer_ && position == steps_ && finished_ == 0) closed_ = now_;
     }
     if (news.finish == FinishReason::kError) error_ = news.error;
+    if (!news.routed_experts.empty()) routes_.push_back(news.routed_experts);
     if (news.finish) ++finished_;
     if (closed_ || finished_ > 0) changed_.notify_one();
   }
@@ -78,6 +94,9 @@ class Timeline {
     return {opened_, *closed_};
   }
 
+  // Each sequence's Output::routed_experts, once the batch has ended.
+  std::vector<Route> take_routes() { return std::move(routes_); }
+
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -90,6 +109,7 @@ class Timeline {
   Mark opened_;
   std::optional<Mark> closed_;
   std::string error_;
+  std::vector<Route> routes_;
 };
 
 class Bench {
@@ -102,50 +122,83 @@ class Bench {
 
   const SamplingParams& sampling() const { return sampling_; }
 
+  // A warm-up also counts the experts that a step reads, so that the timed runs need not copy their routing.
+  void warm_up_prefill(int length) {
+    expert_share_ = share_chosen(engine_.info(), run_batch(1, length, 0, 1, Routes::kKept).routes, 0, length);
+  }
+
+  void warm_up_decode(int batch, int context, int steps) {
+    const Window window = run_decode(batch, context, steps, Routes::kKept);
+    expert_share_ = 0;
+    for (int position = context; position < context + steps; ++position) {
+      expert_share_ += share_chosen(engine_.info(), window.routes, position, position + 1) / steps;
+    }
+  }
+
+  double expert_share() const { return expert_share_; }
+
   // From submitting one prompt to its first token.
   Measurement prefill(int length) {
-    const Window window = run_batch(1, length, 0, 1);
+    const Window window = run_batch(1, length, 0, 1, Routes::kDropped);
     const double tokens = length;
     const double pairs = tokens * (tokens + 1) / 2;
+    const double beyond = std::max(0, length - cost_.window);
+    const double window_pairs = pairs - beyond * (beyond + 1) / 2;
     return {.seconds = seconds(window.opened.time - window.submitted),
             .tokens = tokens,
-            .bytes = cost_.weight_bytes + cost_.state_bytes + tokens * cost_.kv_bytes_per_token,
-            .flops = tokens * cost_.flops_per_token + pairs * cost_.flops_per_key + cost_.flops_per_logit_row};
+            .bytes = step_bytes() + cost_.state_bytes +
+                     tokens * (cost_.kv_bytes_per_token + cost_.window_kv_bytes_per_token),
+            .flops = tokens * cost_.flops_per_token + pairs * cost_.flops_per_key +
+                     window_pairs * cost_.window_flops_per_key + cost_.flops_per_logit_row};
   }
 
   Measurement decode(int batch, int context, int steps) {
-    // The first sequences decode while the last are prefilled, so they need room to run on until they are aborted.
-    const int64_t head_start = int64_t{batch} * ceil_div(context, 32);
-    const auto max_tokens = static_cast<int>(std::min<int64_t>(head_start + steps + 1, engine_.info().max_model_len));
-    const int64_t preemptions = engine_.stats().preemptions;
-    const Window window = run_batch(batch, context, steps, max_tokens);
-    require(engine_.stats().preemptions == preemptions,
-            "the cache of {} tokens cannot hold {} sequences; lower --decode or --context", engine_.info().cache_tokens,
-            batch);
+    const Window window = run_decode(batch, context, steps, Routes::kDropped);
     const auto tokens = static_cast<double>(window.closed.tokens - window.opened.tokens);
     const double keys = tokens * context + static_cast<double>(window.closed.positions - window.opened.positions);
+    const double window_keys = std::min(keys, tokens * cost_.window);
     return {.seconds = seconds(window.closed.time - window.opened.time),
             .tokens = tokens,
-            .bytes = steps * cost_.weight_bytes + tokens * cost_.state_bytes + keys * cost_.kv_bytes_per_token,
-            .flops = tokens * (cost_.flops_per_token + cost_.flops_per_logit_row) + keys * cost_.flops_per_key};
+            .bytes = steps * step_bytes() + tokens * cost_.state_bytes + keys * cost_.kv_bytes_per_token +
+                     window_keys * cost_.window_kv_bytes_per_token,
+            .flops = tokens * (cost_.flops_per_token + cost_.flops_per_logit_row) + keys * cost_.flops_per_key +
+                     window_keys * cost_.window_flops_per_key};
   }
 
  private:
+  enum class Routes : bool { kDropped, kKept };
+
   struct Window {
     Clock::time_point submitted;
     Timeline::Mark opened;
     Timeline::Mark closed;
+    std::vector<Route> routes;
   };
+
+  double step_bytes() const { return cost_.weight_bytes + expert_share_ * cost_.expert_bytes; }
+
+  Window run_decode(int batch, int context, int steps, Routes routes) {
+    // The first sequences decode while the last are prefilled, so they need room to run on until they are aborted.
+    const int64_t head_start = int64_t{batch} * ceil_div(context, 32);
+    const auto max_tokens = static_cast<int>(std::min<int64_t>(head_start + steps + 1, engine_.info().max_model_len));
+    const int64_t preemptions = engine_.stats().preemptions;
+    Window window = run_batch(batch, context, steps, max_tokens, routes);
+    require(engine_.stats().preemptions == preemptions,
+            "the cache of {} tokens cannot hold {} sequences; lower --decode or --context", engine_.info().cache_tokens,
+            batch);
+    return window;
+  }
 
   static double seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
-  Window run_batch(int batch, int length, int steps, int max_tokens) {
+  Window run_batch(int batch, int length, int steps, int max_tokens, Routes routes) {
     const auto timeline = std::make_shared<Timeline>(batch, steps);
     std::vector<Request> requests;
     std::vector<OutputCallback> callbacks;
     for (int sequence = 0; sequence < batch; ++sequence) {
       Request& request = requests.emplace_back(Request{std::vector<int32_t>(length), sampling_});
       request.sampling.max_tokens = max_tokens;
+      request.return_routed_experts = routes == Routes::kKept && engine_.info().expert_layers > 0;
       // No prompt repeats, so that no cache can help.
       for (int32_t& id : request.prompt)
         id = static_cast<int32_t>(random_bits(0, drawn_++) % engine_.info().vocab_size);
@@ -153,13 +206,14 @@ class Bench {
     }
     const Clock::time_point submitted = Clock::now();
     const auto [opened, closed] = timeline->finish(engine_, engine_.submit(std::move(requests), std::move(callbacks)));
-    return {submitted, opened, closed};
+    return {submitted, opened, closed, timeline->take_routes()};
   }
 
   Engine& engine_;
   ModelCost cost_;
   SamplingParams sampling_;
   uint64_t drawn_ = 0;
+  double expert_share_ = 0;
 };
 
 void check_fit(const BenchCommand& command, const EngineInfo& info) {
@@ -213,9 +267,8 @@ void print_row(const Json& row, bool is_first) {
 }  // namespace
 
 void run(BenchCommand command, EngineOptions options) {
-  if (options.load_format == "auto" && std::ranges::count(built_in_models(), options.model) > 0) {
-    options.load_format = "dummy";
-  }
+  if (options.load_format == "auto" && is_built_in_model(options.model)) options.load_format = "dummy";
+  options.enable_prefix_caching = false;
   for (const int batch : command.decode) options.max_num_seqs = std::max(options.max_num_seqs, batch);
   Engine engine(options);
   report_engine(engine.info());
@@ -229,14 +282,15 @@ void run(BenchCommand command, EngineOptions options) {
   Json results = Json::array();
   const auto add = [&](std::string_view test, int batch, int length, const std::function<Measurement()>& measure) {
     results.push_back(summarize(command, {{"test", test}, {"batch", batch}, {"prompt_tokens", length}}, measure));
+    if (engine.info().expert_layers > 0) results.back()["share_of_experts"] = bench.expert_share();
     if (!command.json) print_row(results.back(), results.size() == 1);
   };
   for (const int length : command.prefill) {
-    bench.prefill(length);
+    bench.warm_up_prefill(length);
     add("prefill", 1, length, [&] { return bench.prefill(length); });
   }
   for (const int batch : command.decode) {
-    bench.decode(batch, command.context, std::min(kWarmUpSteps, command.decode_tokens));
+    bench.warm_up_decode(batch, command.context, std::min(kWarmUpSteps, command.decode_tokens));
     add("decode", batch, command.context, [&] { return bench.decode(batch, command.context, command.decode_tokens); });
   }
   if (!command.json) return;

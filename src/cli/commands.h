@@ -53,9 +53,13 @@ struct BenchCommand {
   bool json = false;
 };
 
+struct InspectCommand {
+  bool json = false;
+};
+
 struct Invocation {
   EngineOptions engine;
-  std::variant<ServeCommand, ChatCommand, BenchCommand> command;
+  std::variant<ServeCommand, ChatCommand, BenchCommand, InspectCommand> command;
 };
 
 // Empty if the arguments only asked for help or the version, which has then been printed.
@@ -64,5 +68,6 @@ std::optional<Invocation> parse_arguments(std::vector<std::string> arguments);
 void run(const ServeCommand& command, const EngineOptions& options);
 void run(const ChatCommand& command, const EngineOptions& options);
 void run(BenchCommand command, EngineOptions options);
+void run(const InspectCommand& command, const EngineOptions& options);
 
 }  // namespace isobit
