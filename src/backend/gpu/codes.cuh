@@ -48,6 +48,7 @@ struct Codes {
   static constexpr int kPieceValues = 16 / sizeof(Block);
   static constexpr int kBlockBytes = kCodedRows * kGroup * sizeof(Block);
   static constexpr int kHeaderBytes = kIsFp8 ? kCodedRows * sizeof(RowHeader) : 0;
+  static constexpr bool kHasWholeUnits = false;
   static constexpr int kBlocksPerScale = ScaleGrid::kColumnStep / kGroup;
 
   __device__ static void pack(const StoredRow<Block>& row, int group, int lane, std::byte* block, std::byte* header) {
@@ -118,6 +119,7 @@ struct Codes<Block> {
   static constexpr int kScalesOffset = kCodedRows * kGroup * kBits / 8;
   static constexpr int kBlockBytes = kScalesOffset + kCodedRows * kScaleBytes;
   static constexpr int kHeaderBytes = kHasFactors ? kCodedRows * sizeof(uint32_t) : 0;
+  static constexpr bool kHasWholeUnits = kHasFactors;
   static_assert(Block::kValues == (kHasFactors ? kUnitBlocks * kGroup : kGroup / 2));
 
   __device__ static void pack(const StoredRow<Block>& row, int group, int lane, std::byte* block, std::byte* header) {

@@ -15,6 +15,7 @@ constexpr int kOwnExperts = kMaxExperts / kRowThreads;
 static_assert(kMaxExperts < kCounters && kMaxChosenExperts <= kWarp);
 
 struct Pick {
+  int expert;
   int arrival;  // among its expert's picks
   float share;
 };
@@ -50,8 +51,10 @@ struct Workspace {
     take(outputs, size_t{1} * rows * shape.hidden);
   }
 
-  __device__ int row_of(const Mixture& layer, int pick) const {
-    return first_rows[layer.chosen[pick]] + picks[pick].arrival;
+  // Past the L1 cache, which a kernel that has not yet waited cannot trust.
+  __device__ const volatile Pick& pick(int index) const { return picks[index]; }
+  __device__ int row_of(int index) const {
+    return static_cast<const volatile int*>(first_rows)[pick(index).expert] + pick(index).arrival;
   }
 };
 
@@ -143,7 +146,7 @@ __global__ void __launch_bounds__(kRowThreads) route(Mixture layer, Matrix route
     total = lane_sum(total);
     if (is_pick) {
       layer.chosen[blockIdx.x * top_k + threadIdx.x] = expert;
-      space.picks[blockIdx.x * top_k + threadIdx.x] = {arrival, weight(expert) / total};
+      space.picks[blockIdx.x * top_k + threadIdx.x] = {expert, arrival, weight(expert) / total};
     }
   }
   __syncthreads();
@@ -156,10 +159,10 @@ __global__ void __launch_bounds__(kRowThreads)
     deal_out(Mixture layer, Matrix residual, Workspace space, OperandLayout out) {
   RowNorm<3> row_norm(layer.norm, residual.columns);
   await_previous_kernel();
-  // Only now, so that the matmuls may read their tiles before they wait.
+  // Only now, so that the kernels after this one may read the routing before they wait.
   allow_next_kernel();
   const int top_k = layer.shape.top_k;
-  const int lane_row = space.row_of(layer, blockIdx.x * top_k + min(static_cast<int>(threadIdx.x % kWarp), top_k - 1));
+  const int lane_row = space.row_of(blockIdx.x * top_k + min(static_cast<int>(threadIdx.x % kWarp), top_k - 1));
   row_norm.apply(residual.row(blockIdx.x), [&](int column, const Run& run) {
     for (int pick = 0; pick < top_k; ++pick) {
       Run copy = {run[0], run[1], run[2], run[3]};
@@ -171,11 +174,11 @@ __global__ void __launch_bounds__(kRowThreads)
 __global__ void __launch_bounds__(kRowThreads)
     add_up(Mixture layer, Matrix router_logits, Workspace space, Matrix residual) {
   allow_next_kernel();
-  await_previous_kernel();
   const auto [hidden, width, experts, top_k] = layer.shape;
   const int lane_pick = blockIdx.x * top_k + min(static_cast<int>(threadIdx.x % kWarp), top_k - 1);
-  const int lane_row = space.row_of(layer, lane_pick);
-  const float lane_share = space.picks[lane_pick].share;
+  const int lane_row = space.row_of(lane_pick);
+  const float lane_share = space.pick(lane_pick).share;
+  await_previous_kernel();
   const int column = blockIdx.y * kSweep + threadIdx.x * kRun;
   Run sums = {};
   const auto add = [&](float share, const Run& run) {

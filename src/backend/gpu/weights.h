@@ -55,6 +55,7 @@ struct WeightLayout {
     const int in_slab = strip & (kSlabStrips - 1);
     return block(strip - in_slab, index - index % kUnitBlocks, expert) - (kSlabStrips - in_slab) * header_bytes;
   }
+  constexpr bool is_uniform() const { return rows[0].format == rows[1].format; }
   constexpr int group_of(int block) const { return block >> (planes - 1); }
 };
 

@@ -36,8 +36,9 @@ struct HopperMatmul {
   static constexpr bool kMovesRegisters = kResidents == 1 && kTile.warpgroups == 2;
   static constexpr int kThreads = kMathThreads + (kMovesRegisters ? kWarpgroup : 2 * kWarp);
   static constexpr int kStagedTokens = std::min(kTokens, kRows > kGatedRows || kResidents > 1 ? 32 : 64);
+  static constexpr bool kOverlaps = Math::kCoded && !Math::kScaled;
   using Stage = OperandStage<Math, kTokens, kBlocks>;
-  using Weights = WeightStage<Math, kRows, kBlocks>;
+  using Weights = WeightStage<kRows, kBlocks>;
   using Readers = StripReader<Math>[kSlabs];
   using Sums = float[kSlabs][kOctets][4];
 
@@ -68,9 +69,14 @@ struct HopperMatmul {
   int row_tiles = ceil_div(job.weight.strips, kStrips);
   int token_tiles = job.token_tiles(kTokens);
 
-  static size_t shared_bytes(const WeightLayout& weight) { return sizeof(Shared) + kStages * Weights(weight).bytes(); }
+  static size_t shared_bytes(const WeightLayout& weight) {
+    return sizeof(Shared) + kStages * Weights(AnyRows{weight}).bytes();
+  }
 
-  __device__ Weights weights(int slot) const { return {job.weight, reinterpret_cast<std::byte*>(&shared + 1), slot}; }
+  template <typename Rows>
+  __device__ Weights weights(const Rows& rows, int slot) const {
+    return {rows, reinterpret_cast<std::byte*>(&shared + 1), slot};
+  }
   __device__ int tiles() const { return row_tiles * token_tiles; }
 
   struct Tile {
@@ -102,7 +108,7 @@ struct HopperMatmul {
 
   __device__ void copy_weights() const {
     fill_stages([&](int slot, const Tile& tile, int block) {
-      const Weights stage = weights(slot);
+      const Weights stage = weights(general_rows<Math>(job.weight), slot);
       const int lead = stage.lead_bytes(block);
       const int bytes = lead + kBlocks * kSlabStrips * stage.block_bytes;
       shared.filled[slot].arrive_expecting(Weights::kRuns * bytes);
@@ -145,50 +151,99 @@ struct HopperMatmul {
 
   __device__ int strip_of(int slab) const { return (warp / 4 * kSlabs + slab) * 4 + warp % 4; }
 
-  // While one warpgroup loads weights or scales its results, the other keeps the tensor cores busy.
-  __device__ void multiply_stage(int slot, int first_block, Readers& readers, Sums& sums) const {
-    const Stage& stage = shared.stages[slot];
-    typename Math::Tiles a[kSlabs][kBlocks];
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      readers[slab].template read<kBlocks>(job.weight, weights(slot), strip_of(slab), 0, first_block, a[slab]);
-    }
-    float fresh[kBlocks][kSlabs][kOctets][4];
-    if constexpr (!Math::kScaled) pin_registers(sums);
+  // Starts the products of a stage's blocks from `first` on, with the tiles [slab][block]. The sums are [block][slab].
+  template <int kCount, typename SumsOf>
+  __device__ __forceinline__ void start_products(int slot, int first, const typename Math::Tiles (&a)[kSlabs][kCount],
+                                                 SumsOf sums_of) const {
     cute::warpgroup_arrive();
-    const uint64_t terms = swizzled_rows(stage.terms);
+    const uint64_t terms = swizzled_rows(shared.stages[slot].terms[first]);
 #pragma unroll
-    for (int i = 0; i < kBlocks * kSlabs; ++i) {
+    for (int i = 0; i < kCount * kSlabs; ++i) {
       const int block = i / kSlabs;
       const int slab = i % kSlabs;
 #pragma unroll
       for (int link = 0; link < Math::kLinks; ++link) {
-        const int term = Math::term_of(link);
-        const int tile = link % kTilesPerBlock;
-        const int offset = (block * Math::kTerms + term) * kTokens * kGroupBytes + tile * 32;
-        wgmma<typename Math::Element>(Math::kScaled ? fresh[block][slab] : sums[slab],
-                                      Math::tile_of(a[slab][block], link), terms + offset / 16,
+        const int offset =
+            (block * Math::kTerms + Math::term_of(link)) * kTokens * kGroupBytes + link % kTilesPerBlock * 32;
+        wgmma<typename Math::Element>(sums_of(block)[slab], Math::tile_of(a[slab][block], link), terms + offset / 16,
                                       !Math::kScaled || link > 0);
       }
     }
     cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    if constexpr (Math::kScaled) {
-      pin_registers(fresh);
+  }
+
+  template <int kCount, typename Rows>
+  __device__ __forceinline__ void read_tiles(const Rows& rows, Readers& readers, int slot, int block,
+                                             typename Math::Tiles (&a)[kSlabs][kCount]) const {
 #pragma unroll
-      for (int i = 0; i < kBlocks * kSlabs; ++i) {
-#pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) {
-          add_scaled(sums[i % kSlabs][octet], fresh[i / kSlabs][i % kSlabs][octet],
-                     lane_scales(&shared.scales[slot][i / kSlabs][octet * kOctet]));
-        }
-      }
-    } else {
-      pin_registers(sums);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      readers[slab].template read<kCount>(rows, weights(rows, slot), strip_of(slab),
+                                          kCount == kBlocks ? 0 : block % kBlocks, block, a[slab]);
     }
   }
 
-  __device__ void finish(const Sums& sums, int first_strip, const TokenTile& tokens) const {
+  // While one warpgroup loads weights or scales its results, the other keeps the tensor cores busy.
+  template <typename Rows>
+  __device__ __forceinline__ void walk_by_stages(const Rows& rows, Readers& readers, Cursor& at, Sums& sums) const {
+#pragma unroll 1
+    for (int block = 0; block < job.weight.blocks; block += kBlocks, at.advance()) {
+      shared.filled[at.slot].wait(at.parity);
+      typename Math::Tiles a[kSlabs][kBlocks];
+      read_tiles(rows, readers, at.slot, block, a);
+      if constexpr (Math::kScaled) {
+        Sums fresh[kBlocks];
+        start_products(at.slot, 0, a, [&](int i) -> Sums& { return fresh[i]; });
+        cute::warpgroup_wait<0>();
+        pin_registers(fresh);
+#pragma unroll
+        for (int i = 0; i < kBlocks * kSlabs; ++i) {
+#pragma unroll
+          for (int octet = 0; octet < kOctets; ++octet) {
+            add_scaled(sums[i % kSlabs][octet], fresh[i / kSlabs][i % kSlabs][octet],
+                       lane_scales(&shared.scales[at.slot][i / kSlabs][octet * kOctet]));
+          }
+        }
+      } else {
+        pin_registers(sums);
+        start_products(at.slot, 0, a, [&](int) -> Sums& { return sums; });
+        cute::warpgroup_wait<0>();
+        pin_registers(sums);
+      }
+      release_to_copies(shared.drained[at.slot]);
+    }
+  }
+
+  // Unpacking takes as long as multiplying, so each block is unpacked while the one before is multiplied.
+  template <typename Rows>
+  __device__ __forceinline__ void walk_overlapped(const Rows& rows, Readers& readers, Cursor& at, Sums& sums) const {
+    static_assert(!Math::kScaled);
+    typename Math::Tiles a[2][kSlabs][1];
+    int used_slot = 0;
+    const auto step = [&](unsigned block, int turn) __attribute__((always_inline)) {
+      const bool opens_stage = kBlocks == 1 || (turn == 0 && block % kBlocks == 0);
+      if (opens_stage) shared.filled[at.slot].wait(at.parity);
+      read_tiles(rows, readers, at.slot, block, a[turn]);
+      start_products(at.slot, block % kBlocks, a[turn], [&](int) -> Sums& { return sums; });
+      cute::warpgroup_wait<1>();
+      if (opens_stage && block > 0) release_to_copies(shared.drained[used_slot]);
+      used_slot = at.slot;
+      if (kBlocks == 1 || (turn == 1 && (block + 1) % kBlocks == 0)) at.advance();
+    };
+    pin_registers(sums);
+    // With the first block inside the loop, ptxas would give each format registers of its own, and run out.
+    step(0, 0);
+#pragma unroll 1
+    for (int pair = 0;;) {
+      step(2 * pair + 1, 1);
+      if (2 * ++pair >= job.weight.blocks) break;
+      step(2 * pair, 0);
+    }
+    cute::warpgroup_wait<0>();
+    pin_registers(sums);
+    release_to_copies(shared.drained[used_slot]);
+  }
+
+  __device__ __forceinline__ void finish(const Sums& sums, int first_strip, const TokenTile& tokens) const {
     const auto result = [&](int slab) {
       return StripResult<Math, kOctets>(job, first_strip + strip_of(slab), tokens, sums[slab]);
     };
@@ -212,7 +267,7 @@ struct HopperMatmul {
     }
   }
 
-  __device__ void multiply() const {
+  __device__ __forceinline__ void multiply() const {
     Cursor at;
     for (int index = blockIdx.x; index < tiles(); index += gridDim.x) {
       const Tile tile = tile_at(index);
@@ -221,17 +276,18 @@ struct HopperMatmul {
       for (int slab = 0; slab < kSlabs; ++slab)
         readers[slab].start(job.weight, tile.first_strip + strip_of(slab), tile.tokens.expert);
       Sums sums = {};
-#pragma unroll 1
-      for (int block = 0; block < job.weight.blocks; block += kBlocks, at.advance()) {
-        shared.filled[at.slot].wait(at.parity);
-        multiply_stage(at.slot, block, readers, sums);
-        release_to_copies(shared.drained[at.slot]);
-      }
+      with_known_rows<Math, kFirstPackedFormat>(job.weight, [&](const auto& rows) __attribute__((always_inline)) {
+        if constexpr (kOverlaps) {
+          walk_overlapped(rows, readers, at, sums);
+        } else {
+          walk_by_stages(rows, readers, at, sums);
+        }
+      });
       finish(sums, tile.first_strip, tile.tokens);
     }
   }
 
-  __device__ void run() const {
+  __device__ __forceinline__ void run() const {
     constexpr int kMathWarps = kMathThreads / kWarp;
     if (threadIdx.x < kStages) {
       shared.filled[threadIdx.x].init(2);
@@ -273,7 +329,8 @@ void launch_hopper(const Device& device, const Matmul& job) {
 
 template <typename Math, HopperTile... kTiles>
 std::vector<MatmulKernel> hopper_kernels_of() {
-  return {MatmulKernel{kTiles.rows(), kTiles.tokens, kTiles.blocks, kTiles.residents, true,
+  return {MatmulKernel{kTiles.rows(), kTiles.tokens,
+                       std::max(kTiles.blocks, HopperMatmul<Math, kTiles>::kOverlaps ? 2 : 1), kTiles.residents, true,
                        HopperMatmul<Math, kTiles>::shared_bytes, launch_hopper<HopperMatmul<Math, kTiles>>}...};
 }
 
@@ -282,7 +339,7 @@ std::vector<MatmulKernel> hopper_kernels() {
   using T = HopperTile;
   if constexpr (std::is_same_v<Math, CodedBfloat>) {
     return hopper_kernels_of<Math, T{1, 1, 32, 4, 4, 1}, T{1, 1, 64, 2, 6, 1}, T{2, 1, 32, 2, 4, 2},
-                             T{2, 1, 64, 1, 5, 2}, T{2, 1, 128, 2, 4, 1}, T{2, 1, 160, 1, 6, 1},
+                             T{2, 1, 64, 2, 5, 1}, T{2, 1, 128, 2, 4, 1}, T{2, 1, 160, 1, 6, 1},
                              T{2, 1, 256, 1, 4, 1}>();
   } else if constexpr (Math::kCoded) {
     return hopper_kernels_of<Math, T{1, 1, 32, 2, 4, 1}, T{2, 1, 16, 1, 6, 2}, T{2, 1, 64, 1, 6, 1},

@@ -30,7 +30,10 @@ const KernelSet& kernels_for(const Matmul& job) {
 bool can_run(const MatmulKernel& kernel, const Device& device, const Matmul& job) {
   constexpr size_t kReservedBytes = 1024;  // for each block but the first, which the limit allows for
   const size_t shared_bytes = kernel.residents * (kernel.shared_bytes(job.weight) + kReservedBytes) - kReservedBytes;
-  return (device.hopper || !kernel.hopper) && shared_bytes <= device.max_shared_bytes &&
+  const WeightLayout& weight = job.weight;
+  const bool suits_hopper =
+      device.hopper && (!weight.coded || (weight.is_uniform() && weight.rows[0].format >= kFirstPackedFormat));
+  return (suits_hopper || !kernel.hopper) && shared_bytes <= device.max_shared_bytes &&
          job.weight.blocks % kernel.blocks_per_stage == 0 &&
          (job.ending != Ending::kGate || kernel.rows % kGatedRows == 0);
 }
@@ -51,19 +54,25 @@ int likely_token_tiles(const Matmul& job, int tile_tokens) {
 }
 
 // Roughly, in cycles for each block of K. The constants fit timings of every kernel on an H100.
-double cost(const MatmulKernel& kernel, const Device& device, const Matmul& job) {
+double tile_cycles(const MatmulKernel& kernel, const Matmul& job) {
+  if (job.weight.coded) {
+    // For a slab: unpacking, and then each token. By encoding.
+    constexpr std::array kUnpacking = {310.0, 330.0, 480.0};
+    constexpr std::array kForToken = {1.15, 3.0, 6.5};
+    const auto encoding = static_cast<int>(job.x.encoding);
+    const double slab = kUnpacking[encoding] + kForToken[encoding] * kernel.tokens;
+    return kernel.rows / 64.0 * slab * (kernel.hopper ? 1 : 2.5) + 70.0 / kernel.residents;
+  }
   const int terms = terms_of(job.x.encoding);
-  const int products = job.weight.coded ? 2 * terms - 1 : terms;
-  const double multiplying = 1.0 * kernel.rows * kernel.tokens * products / (kernel.hopper ? 32 : 12);
-  const double copying =
-      (kernel.rows / kStripRows * job.weight.block_bytes + kernel.tokens * terms * kGroupBytes) / 57.0;
-  const double unpacking = job.weight.coded ? kernel.rows * (1 + 1.6 * terms) : 0;
+  const double multiplying = 1.0 * kernel.rows * kernel.tokens * terms / (kernel.hopper ? 32 : 12);
+  const double copying = (kernel.rows + kernel.tokens * terms) * kGroupBytes / 57.0;
   const bool many_small_copies = kernel.blocks_per_stage > 1 && terms > 1 && kernel.tokens != job.x.padded_rows;
   const double waiting = 170.0 / kernel.blocks_per_stage / kernel.residents + (many_small_copies ? 80 : 0);
-  // One warpgroup unpacks and multiplies in turn.
-  const bool overlaps = kernel.rows > kSlabStrips * kStripRows;
-  const double one_tile = std::max({overlaps ? multiplying : multiplying + unpacking, unpacking, copying}) + waiting;
+  return std::max(multiplying, copying) + waiting;
+}
 
+double cost(const MatmulKernel& kernel, const Device& device, const Matmul& job) {
+  const double one_tile = tile_cycles(kernel, job);
   const int tiles = ceil_div(job.weight.strips * kStripRows, kernel.rows) * likely_token_tiles(job, kernel.tokens);
   const double strips = job.weight.strips * (job.is_routed() ? likely_experts(job.routing) : 1);
   const double reading_memory = strips * job.weight.block_bytes / (16.6 * device.multiprocessors);
@@ -72,7 +81,7 @@ double cost(const MatmulKernel& kernel, const Device& device, const Matmul& job)
 }
 
 void multiply(const Device& device, Matmul job) {
-  if (job.tokens <= kOctet && job.gated.groups <= kCounters) {
+  if (job.tokens <= kOctet && job.weight.is_uniform() && job.gated.groups <= kCounters) {
     kernels_for(job).narrow(device, job);
     return;
   }

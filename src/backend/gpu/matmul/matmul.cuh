@@ -65,6 +65,9 @@ struct Matmul {
   }
 };
 
+// Hopper's kernels leave out the formats before this one, which are coded only when stacked with quantized ones.
+constexpr int kFirstPackedFormat = Format(Fp8()).index();
+
 // A kernel, by the part of the output that one block of threads computes at a time.
 struct MatmulKernel {
   int rows;

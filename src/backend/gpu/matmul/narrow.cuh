@@ -15,25 +15,34 @@ namespace isobit::gpu {
 constexpr int kChunkBlocks = kUnitBlocks;
 constexpr int kMaxNarrowWarps = 8;
 
+// A warp's memory. Its chunk of the operand is scales [block][octet], then terms [block][term][token], for the real
+// tokens only. The buffers follow.
 template <typename Math>
-struct NarrowMatmul {
+struct NarrowMemory {
+  using Buffer = WeightStage<kStripRows, kChunkBlocks>;
+  static constexpr int kScaleBytes = kChunkBlocks * kOctet * sizeof(float);
+
+  static constexpr int operand_bytes(const Matmul& job) {
+    return kScaleBytes + kChunkBlocks * Math::kTerms * job.tokens * kGroupBytes;
+  }
+  static constexpr int warp_bytes(const Matmul& job) {
+    return operand_bytes(job) + (Math::kCoded ? round_up(2 * Buffer(AnyRows{job.weight}).bytes(), kGroupBytes) : 0);
+  }
+};
+
+// One warp's part of the walk over K.
+template <typename Math, typename Rows>
+struct NarrowWalk {
   static constexpr int kLinks = Math::kLinks;
   static constexpr int kTermsInChunk = kChunkBlocks * Math::kTerms;
   // Blocks whose tiles are in registers together.
   static constexpr int kHeld = kChunkBlocks / Math::kPlanes;
   using Weights = typename Math::Tiles[kHeld];
-  using Buffer = WeightStage<Math, kStripRows, kChunkBlocks>;
-  using Sums = float[1][4];
-
-  // A warp's memory. Its chunk of the operand is scales [block][octet], then terms [block][term][token], for the real
-  // tokens only. The buffers follow.
-  static constexpr int kScaleBytes = kChunkBlocks * kOctet * sizeof(float);
-  static constexpr int operand_bytes(const Matmul& job) {
-    return kScaleBytes + kTermsInChunk * job.tokens * kGroupBytes;
-  }
-  static constexpr int warp_bytes(const Matmul& job) {
-    return operand_bytes(job) + (Math::kCoded ? round_up(2 * Buffer(job.weight).bytes(), kGroupBytes) : 0);
-  }
+  using Memory = NarrowMemory<Math>;
+  using Buffer = Memory::Buffer;
+  static constexpr int kScaleBytes = Memory::kScaleBytes;
+  // Each block of codes is copied by a quarter of the lanes.
+  static constexpr int kBlockLanes = kWarp / kChunkBlocks;
 
   const Matmul& job;
   float4 (&baton)[kWarp];
@@ -42,8 +51,11 @@ struct NarrowMatmul {
   int warp = threadIdx.x / kWarp;
   int warps = blockDim.x / kWarp;
   int chunks = ceil_div(job.weight.blocks, kChunkBlocks);
+  // Where this lane copies codes from, in the first chunk.
+  const std::byte* first_codes = job.weight.block(blockIdx.x, lane / kBlockLanes) + lane % kBlockLanes * 16;
+  int to_header = static_cast<int>(job.weight.header(blockIdx.x, 0) + lane * 16 - first_codes);
 
-  __device__ Buffer buffer(int slot) const { return {job.weight, chunk_memory + operand_bytes(job), slot}; }
+  __device__ Buffer buffer(int slot) const { return {Rows(), chunk_memory + Memory::operand_bytes(job), slot}; }
 
   // Blocks past the end are zeros, which change no sum.
   __device__ void load_weights(int chunk, Weights& weights) const {
@@ -57,19 +69,19 @@ struct NarrowMatmul {
     }
   }
 
-  // Likewise. Each block gets a quarter of the lanes.
+  // Likewise.
   __device__ void copy_codes(int chunk, int slot) const {
-    constexpr int kBlockLanes = kWarp / kChunkBlocks;
     if (chunk < chunks) {
       const Buffer to = buffer(slot);
-      const int block = chunk * kChunkBlocks + lane / kBlockLanes;
-      const bool present = block < job.weight.blocks;
-      const std::byte* from = job.weight.block(blockIdx.x, present ? block : 0);
-      std::byte* place = to.block(0, lane / kBlockLanes);
-      for (int at = lane % kBlockLanes * 16; at < to.block_bytes; at += kBlockLanes * 16)
-        copy_async(place + at, from + at, present);
-      if (lane * 16 < to.header_bytes)
-        copy_async(to.header(0) + lane * 16, job.weight.header(blockIdx.x, chunk * kChunkBlocks) + lane * 16);
+      const bool present = Rows::kHasWholeUnits || chunk * kChunkBlocks + lane / kBlockLanes < job.weight.blocks;
+      const std::byte* from = first_codes + chunk * kSlabStrips * to.bytes();
+      std::byte* place = to.block(0, lane / kBlockLanes) + lane % kBlockLanes * 16;
+#pragma unroll
+      for (int at = 0; at < Rows::block_bytes(); at += kBlockLanes * 16) {
+        if (at + kBlockLanes * 16 <= Rows::block_bytes() || at + lane % kBlockLanes * 16 < Rows::block_bytes())
+          copy_async(place + at, from + at, present);
+      }
+      if (lane * 16 < Rows::header_bytes()) copy_async(to.header(0) + lane * 16, from + to_header);
     }
     commit_copies();
   }
@@ -117,7 +129,7 @@ struct NarrowMatmul {
   __device__ void multiply_chunk(int chunk, int slot, StripReader<Math>& reader, Weights& weights,
                                  float (&sums)[4]) const {
     const auto unpack = [&](int first) {
-      if constexpr (Math::kCoded) reader.template read<kHeld>(job.weight, buffer(slot), 0, first, first, weights);
+      if constexpr (Math::kCoded) reader.template read<kHeld>(Rows(), buffer(slot), 0, first, first, weights);
     };
     const auto request_next = [&] {
       if (chunk + warps >= chunks) return;
@@ -159,7 +171,6 @@ struct NarrowMatmul {
       uint4 inputs[kChunkBlocks * kLinks / 2];
 #pragma unroll
       for (int i = 0; i < kChunkBlocks * kLinks; i += 2) inputs[i / 2] = two_inputs(i / kLinks, i % kLinks);
-      if constexpr (Math::kCoded) request_next();
       take_turn(chunk, sums, [&] {
 #pragma unroll
         for (int i = 0; i < kChunkBlocks * kLinks; i += 2) {
@@ -167,36 +178,11 @@ struct NarrowMatmul {
           mma<Bfloat>(sums, Math::tile_of(weights[i / kLinks], i % kLinks + 1), {inputs[i / 2].z, inputs[i / 2].w});
         }
       });
-      if constexpr (!Math::kCoded) request_next();
+      request_next();
     }
   }
 
-  // A strip yields an eighth of a group. If the group needs a scale, the last of its strips to finish encodes it.
-  __device__ void finish_gated(const StripResult<Math, 1>& result, int* counters) const {
-    constexpr int kGroupStrips = kGatedRows / kStripRows;
-    constexpr int kOutputs = kStripRows / 2;
-    if (job.gated.encoding == Encoding::kBfloat) {
-      __shared__ float outputs[kOctet][kOutputs];
-      result.template stage_gated<1>(0, outputs, 0, blockIdx.x * kStripRows);
-      sync_warp();
-      if (lane < job.tokens) job.gated.store(lane, blockIdx.x * kOutputs, outputs[lane]);
-      return;
-    }
-    using Staging = float[kOctet][kStagingColumns<kGatedRows>];
-    static_assert(sizeof(Staging) <= OperandLayout::kSpareBytesPerGroup);
-    const int group = blockIdx.x / kGroupStrips;
-    Staging& staging = reinterpret_cast<Staging*>(job.gated.spare())[group];
-    result.template stage_gated<1>(0, staging, 0, group * kGatedRows);
-    sync_warp();
-    const bool is_last = shuffle(lane == 0 && arrives_last(counters + group, kGroupStrips), 0);
-    sync_warp();
-    if (is_last)
-      flush_gated<kWarp, kGatedRows>(job, staging, round_up(job.tokens, 2), 0, job.tokens, group * kGatedRows);
-  }
-
-  __device__ void run(int early_blocks, int* counters) const {
-    Sums sums;
-    const StripResult<Math, 1> result(job, blockIdx.x, {0, 0, job.tokens}, sums);
+  __device__ __forceinline__ void run(int early_blocks, float (&sums)[4]) const {
     StripReader<Math> reader;
     reader.start(job.weight, blockIdx.x, 0);
     Weights weights;
@@ -217,23 +203,52 @@ struct NarrowMatmul {
     if constexpr (Math::kCoded) commit_copies();
 #pragma unroll 1
     for (int chunk = warp, slot = 0; chunk < chunks; chunk += warps, slot ^= 1)
-      multiply_chunk(chunk, slot, reader, weights, sums[0]);
-    if (warp != (chunks - 1) % warps) return;
-    if (job.ending == Ending::kGate) {
-      finish_gated(result, counters);
-    } else {
-      result.store();
-    }
+      multiply_chunk(chunk, slot, reader, weights, sums);
   }
 };
+
+// A strip yields an eighth of a group. If the group needs a scale, the last of its strips to finish encodes it.
+template <typename Math>
+__device__ void finish_gated(const Matmul& job, const StripResult<Math, 1>& result, int* counters) {
+  const int lane = threadIdx.x % kWarp;
+  constexpr int kGroupStrips = kGatedRows / kStripRows;
+  constexpr int kOutputs = kStripRows / 2;
+  if (job.gated.encoding == Encoding::kBfloat) {
+    __shared__ float outputs[kOctet][kOutputs];
+    result.template stage_gated<1>(0, outputs, 0, blockIdx.x * kStripRows);
+    sync_warp();
+    if (lane < job.tokens) job.gated.store(lane, blockIdx.x * kOutputs, outputs[lane]);
+    return;
+  }
+  using Staging = float[kOctet][kStagingColumns<kGatedRows>];
+  static_assert(sizeof(Staging) <= OperandLayout::kSpareBytesPerGroup);
+  const int group = blockIdx.x / kGroupStrips;
+  Staging& staging = reinterpret_cast<Staging*>(job.gated.spare())[group];
+  result.template stage_gated<1>(0, staging, 0, group * kGatedRows);
+  sync_warp();
+  const bool is_last = shuffle(lane == 0 && arrives_last(counters + group, kGroupStrips), 0);
+  sync_warp();
+  if (is_last) flush_gated<kWarp, kGatedRows>(job, staging, round_up(job.tokens, 2), 0, job.tokens, group * kGatedRows);
+}
 
 template <typename Math>
 __global__ void __launch_bounds__(kMaxNarrowWarps* kWarp, 2)
     narrow_matmul(const __grid_constant__ Matmul job, int early_blocks, int* counters) {
-  using Kernel = NarrowMatmul<Math>;
   __shared__ float4 baton[kWarp];
   extern __shared__ __align__(128) std::byte chunk_memories[];
-  Kernel{job, baton, chunk_memories + threadIdx.x / kWarp * Kernel::warp_bytes(job)}.run(early_blocks, counters);
+  const int warp = threadIdx.x / kWarp;
+  float sums[1][4];
+  const StripResult<Math, 1> result(job, blockIdx.x, {0, 0, job.tokens}, sums);
+  with_known_rows<Math>(job.weight, [&]<typename Rows>(Rows) {
+    NarrowWalk<Math, Rows>{job, baton, chunk_memories + warp * NarrowMemory<Math>::warp_bytes(job)}.run(early_blocks,
+                                                                                                        sums[0]);
+  });
+  if (warp != (job.weight.blocks - 1) / kChunkBlocks % (blockDim.x / kWarp)) return;
+  if (job.ending == Ending::kGate) {
+    finish_gated(job, result, counters);
+  } else {
+    result.store();
+  }
 }
 
 template <typename Math>
@@ -242,8 +257,11 @@ void multiply_narrow(const Device& device, const Matmul& job) {
   const int chunks = ceil_div(job.weight.blocks, kChunkBlocks);
   // Few strips need more warps each, to have enough loads in flight.
   const bool few_strips = strips <= 2 * device.multiprocessors;
-  const int wanted = few_strips ? kMaxNarrowWarps : Math::kCoded && strips > 3 * device.multiprocessors ? 4 : 5;
-  const size_t warp_bytes = NarrowMatmul<Math>::warp_bytes(job);
+  // With coded weights the passing of sums is the limit, so many strips are better off with few warps each.
+  constexpr int kResidentWarps = 2 * kMaxNarrowWarps;
+  const int for_many = Math::kCoded ? std::clamp(kResidentWarps * device.multiprocessors / strips, 2, 5) : 5;
+  const int wanted = few_strips ? kMaxNarrowWarps : for_many;
+  const size_t warp_bytes = NarrowMemory<Math>::warp_bytes(job);
   constexpr size_t kStaticSharedBytes = 1024;
   const int warps =
       std::min({wanted, chunks, static_cast<int>((device.max_shared_bytes - kStaticSharedBytes) / warp_bytes)});

@@ -38,7 +38,7 @@ struct PortableMatmul {
   static constexpr int kMathThreads = kTile.math_threads();
   static constexpr int kCopyThreads = kThreads > kMathThreads ? kThreads - kMathThreads : kThreads;
   using Stage = OperandStage<Math, kTokens, kBlocks>;
-  using Weights = WeightStage<Math, kRows, kBlocks>;
+  using Weights = WeightStage<kRows, kBlocks>;
   using Readers = StripReader<Math>[kStrips];
   using Sums = float[kStrips][kOctets][4];
 
@@ -61,11 +61,11 @@ struct PortableMatmul {
   int warp_token = threadIdx.x / kWarp % kTokenWarps * kOctets * kOctet;
 
   static size_t shared_bytes(const WeightLayout& weight) {
-    return std::max(sizeof(Shared), sizeof(Shared::pipeline) + kStages * Weights(weight).bytes());
+    return std::max(sizeof(Shared), sizeof(Shared::pipeline) + kStages * Weights(AnyRows{weight}).bytes());
   }
 
   __device__ Weights weights(int step) const {
-    return {job.weight, reinterpret_cast<std::byte*>(&shared.pipeline + 1), step % kStages};
+    return {general_rows<Math>(job.weight), reinterpret_cast<std::byte*>(&shared.pipeline + 1), step % kStages};
   }
 
   template <int kPieces, typename Copy>
@@ -125,8 +125,8 @@ struct PortableMatmul {
     typename Math::Tiles a[kStrips][kCount];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      readers[strip].template read<kCount>(job.weight, weights(step), warp_strip + strip, first, step * kBlocks + first,
-                                           a[strip]);
+      readers[strip].template read<kCount>(general_rows<Math>(job.weight), weights(step), warp_strip + strip, first,
+                                           step * kBlocks + first, a[strip]);
     }
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {

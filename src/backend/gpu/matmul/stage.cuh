@@ -11,22 +11,77 @@ struct OperandStage {
   alignas(1024) std::byte terms[kBlocks][Math::kTerms][kTokens][kGroupBytes];
 };
 
+// What a kernel knows of a layout as it compiles. A loop over K is about twice as quick if it knows the format.
+
+struct PlainRows {
+  static constexpr int block_bytes() { return kPlainBlockBytes; }
+  static constexpr int header_bytes() { return 0; }
+};
+
+template <typename Codes>
+struct UniformRows {
+  static constexpr bool kHasWholeUnits = Codes::kHasWholeUnits;
+
+  static constexpr int block_bytes() { return 2 * Codes::kBlockBytes; }
+  static constexpr int header_bytes() { return 2 * Codes::kHeaderBytes; }
+
+  // Calls visit(codes, CodedRows) for the even or the odd rows.
+  template <typename Visit>
+  __device__ __forceinline__ static void with_side(int side, const Visit& visit) {
+    visit(Codes(), CodedRows{0, side * Codes::kBlockBytes, side * Codes::kHeaderBytes});
+  }
+};
+
+struct AnyRows {
+  const WeightLayout& weight;
+
+  constexpr int block_bytes() const { return weight.block_bytes; }
+  constexpr int header_bytes() const { return weight.header_bytes; }
+
+  template <typename Visit>
+  __device__ __forceinline__ void with_side(int side, const Visit& visit) const {
+    visit_codes(weight.rows[side].format, [&](auto codes) { visit(codes, weight.rows[side]); });
+  }
+};
+
+template <typename Math>
+constexpr auto general_rows(const WeightLayout& weight) {
+  if constexpr (Math::kCoded) {
+    return AnyRows{weight};
+  } else {
+    return PlainRows();
+  }
+}
+
+// For a weight whose rows share a format, from kFirstFormat on.
+template <typename Math, int kFirstFormat = 0, typename Visit>
+__device__ __forceinline__ void with_known_rows(const WeightLayout& weight, const Visit& visit) {
+  if constexpr (Math::kCoded) {
+    visit_codes<kFirstFormat>(weight.rows[0].format, [&]<typename Codes>(Codes) __attribute__((always_inline)) {
+      visit(UniformRows<Codes>());
+    });
+  } else {
+    visit(PlainRows());
+  }
+}
+
 // A run for each slab, laid out as in global memory. Its headers are filled only if its first block starts a unit.
-template <typename Math, int kRows, int kBlocks>
+template <int kRows, int kBlocks>
 struct WeightStage {
   static constexpr int kStrips = kRows / kStripRows;
   static constexpr int kRunStrips = kStrips < kSlabStrips ? kStrips : kSlabStrips;
   static constexpr int kRuns = kStrips / kRunStrips;
-  static_assert(!Math::kCoded || kUnitBlocks % kBlocks == 0);
+  static_assert(kUnitBlocks % kBlocks == 0);
 
   int block_bytes;
   int header_bytes;
   std::byte* data = nullptr;
 
-  constexpr explicit WeightStage(const WeightLayout& weight)
-      : block_bytes(Math::kCoded ? weight.block_bytes : kPlainBlockBytes),
-        header_bytes(Math::kCoded ? weight.header_bytes : 0) {}
-  constexpr WeightStage(const WeightLayout& weight, std::byte* ring, int slot) : WeightStage(weight) {
+  template <typename Rows>
+  constexpr explicit WeightStage(const Rows& rows)
+      : block_bytes(rows.block_bytes()), header_bytes(rows.header_bytes()) {}
+  template <typename Rows>
+  constexpr WeightStage(const Rows& rows, std::byte* ring, int slot) : WeightStage(rows) {
     data = ring + slot * bytes();
   }
 
@@ -60,16 +115,15 @@ class StripReader {
   }
 
   // Reads kCount blocks from the stage's block `first` on, which is block `index` of the weight.
-  template <int kCount, typename Stage>
-  __device__ __forceinline__ void read(const WeightLayout& weight, const Stage& stage, int strip, int first,
-                                       unsigned index, typename Math::Tiles* tiles) {
+  template <int kCount, typename Rows, typename Stage>
+  __device__ __forceinline__ void read(const Rows& layout, const Stage& stage, int strip, int first, unsigned index,
+                                       typename Math::Tiles* tiles) {
     const int lane = threadIdx.x % kWarp;
     if constexpr (Math::kCoded) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        const CodedRows& rows = weight.rows[side];
-        if (index % kUnitBlocks == 0) read_row_header(stage.header(strip) + rows.header_offset, lane, headers_[side]);
-        visit_codes(rows.format, [&](auto codes) {
+        layout.with_side(side, [&](auto codes, const CodedRows& rows) {
+          if (index % kUnitBlocks == 0) read_row_header(stage.header(strip) + rows.header_offset, lane, headers_[side]);
 #pragma unroll
           for (int i = 0; i < kCount; ++i) {
             float values[kLaneValues];
