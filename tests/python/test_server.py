@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import shutil
 import signal
 import socket
 import subprocess
@@ -216,7 +215,7 @@ def test_many_streams_at_once(address, expected):
 
 
 def test_an_engine_error_reaches_the_client(tiny_model, tmp_path):
-    shutil.copytree(tiny_model("qwen3"), tmp_path, dirs_exist_ok=True)
+    with_tokenizer(tiny_model("qwen3"), tmp_path)
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-2] + b"\xff\xff")  # a NaN in the last norm
     with serve(tmp_path, *SMALL_CACHE) as address, connect(address) as connection:
@@ -225,6 +224,15 @@ def test_an_engine_error_reaches_the_client(tiny_model, tmp_path):
         assert (status, json.loads(body)["error"]["type"]) == (500, "server_error")
         connection.sendall(post(SHORT | {"n": 2, "stream": True}))
         assert receive(connection) == (200, b"data: %s\n\ndata: [DONE]\n\n" % body)
+
+        request = {"text": "a", "input": "a", "messages": [{"role": "user", "content": "a"}], "max_tokens": 5}
+        for route, last_event in {
+            "/v1/responses": "event: response.failed\n",
+            "/v1/messages": "event: error\n",
+            "/generate": 'data: {"error"',
+        }.items():
+            stream = httpx.post(address + route, json=request | {"stream": True}, verify=False, trust_env=False).text
+            assert json.loads(body)["error"]["message"] in stream.partition(last_event)[2]
 
 
 def test_only_the_servers_own_pages_may_call_it(address):
