@@ -225,12 +225,11 @@ def test_an_engine_error_reaches_the_client(tiny_model, tmp_path):
         connection.sendall(post(SHORT | {"n": 2, "stream": True}))
         assert receive(connection) == (200, b"data: %s\n\ndata: [DONE]\n\n" % body)
 
-        request = {"text": "a", "input": "a", "messages": [{"role": "user", "content": "a"}], "max_tokens": 5}
-        for route, last_event in {
-            "/v1/responses": "event: response.failed\n",
-            "/v1/messages": "event: error\n",
-            "/generate": 'data: {"error"',
-        }.items():
+        for route, request, last_event in [
+            ("/v1/responses", {"input": "a"}, "event: response.failed\n"),
+            ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 5}, "event: error\n"),
+            ("/generate", {"text": "a"}, 'data: {"error"'),
+        ]:
             stream = httpx.post(address + route, json=request | {"stream": True}, verify=False, trust_env=False).text
             assert json.loads(body)["error"]["message"] in stream.partition(last_event)[2]
 
