@@ -10,8 +10,8 @@ from program import TIMEOUT
 SMALL_CACHE = ["--max-total-tokens", 16384, "--max-num-seqs", 48]
 
 
-def random_prompts(lengths, vocab_size):
-    generator = random.Random(0)
+def random_prompts(lengths, vocab_size, seed=0):
+    generator = random.Random(seed)
     return [generator.choices(range(vocab_size), k=length) for length in lengths]
 
 
@@ -24,9 +24,9 @@ def call(address, route, body=None):
 
 
 def complete(address, prompts, max_tokens, **fields):
-    """Returns a choice for each prompt, without its index. The prompts are queued together."""
+    """Returns each prompt's choices, without their indexes. The prompts are queued together."""
     body = {"prompt": prompts, "max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True} | fields
     choices = call(address, "/v1/completions", body)["choices"]
-    assert [choice.pop("index") for choice in choices] == list(range(len(prompts)))
+    assert [choice.pop("index") for choice in choices] == list(range(len(prompts) * fields.get("n", 1)))
     assert all(len(choice["token_ids"]) == max_tokens for choice in choices)
     return choices

@@ -38,9 +38,15 @@ class StartError(Exception):
     """The server ended before it listened. The message is all that it printed."""
 
 
+class Address(str):
+    """http://HOST:PORT, and the process behind it."""
+
+    pid: int
+
+
 @contextmanager
 def serve(model, *flags, env=None, log=None):
-    """Runs `isobit serve` on a free port and yields http://HOST:PORT. What it prints is appended to the list `log`."""
+    """Runs `isobit serve` on a free port and yields its Address. What it prints is appended to the list `log`."""
     log = [] if log is None else log
     address = Future()
     process = subprocess.Popen(
@@ -64,7 +70,9 @@ def serve(model, *flags, env=None, log=None):
     reader = threading.Thread(target=read_output)
     reader.start()
     try:
-        yield address.result(TIMEOUT)
+        listening = Address(address.result(TIMEOUT))
+        listening.pid = process.pid
+        yield listening
         assert process.poll() is None, f"the server ended by itself, with status {process.returncode}"
     except BaseException as error:
         if not isinstance(error, StartError):

@@ -1,94 +1,163 @@
-"""A request's ids and logprobs depend only on the request."""
+"""A request's ids, logprobs and experts depend only on the request."""
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from completions import SMALL_CACHE, call, complete, random_prompts
+from completions import call, complete, random_prompts
 from program import DEVICES, serve
-from test_full_size import QWEN3_5_4B
-from tiny_models import VOCAB_SIZE, qwen3_5_config
+from stored_formats import as_fp8, as_gguf
+from tiny_models import TINY_MODELS, VOCAB_SIZE
 
-PROMPTS = random_prompts([1, 2, 17, 63, 64, 65, 300, 5, 128, 129, 31, 191, 3, 100, 257, 9, 570, 40], VOCAB_SIZE)
-FIELDS = {"max_tokens": 80, "logprobs": 2}
-REQUESTS = [
-    FIELDS | {"temperature": 0, "prompt_logprobs": 1},
-    FIELDS | {"temperature": 0.9, "seed": 7, "top_k": 200, "top_p": 0.95, "repetition_penalty": 1.1},
-]
+PAGE = 64
+CROWD = 64
+OUTPUT = 48
+DTYPES = ["float32", "auto"]
+KINDS = {"dense": "qwen3", "experts": "qwen3_moe", "windowed": "gemma3", "hybrid": "qwen3_5"}
+WRITERS = {"BF16": None, "FP8": as_fp8, "GGUF": as_gguf}
 
-PREEMPTING = ["--max-total-tokens", 768, "--max-model-len", 704, "--max-num-seqs", 48]
-SETTINGS = {
-    "steps of 50 tokens": ["--max-num-batched-tokens", 50, "--max-num-seqs", 7, "--max-total-tokens", 16384],
-    "steps of 4096 tokens": ["--max-num-batched-tokens", 4096, *SMALL_CACHE],
-    "preemption": PREEMPTING,
-}
-DEVICE_SETTINGS = {
-    "cpu": {"1 thread": ["--threads", 1, *SMALL_CACHE], "3 threads": ["--threads", 3, *SMALL_CACHE]},
-    "cuda": {"no graphs": ["--enforce-eager", *SMALL_CACHE]},
-}
+SAMPLED = {"logprobs": 2, "temperature": 0.9, "seed": 7, "top_k": 200, "top_p": 0.95}
+SCORED = {"logprobs": 0, "temperature": 0, "prompt_logprobs": 1}
+PENALIZED = {"logprobs": 0, "temperature": 1, "seed": 8, "repetition_penalty": 1.1, "n": 2}
 
 
-def one_by_one(address):
-    return [complete(address, [prompt], **fields)[0] for fields in REQUESTS for prompt in PROMPTS]
-
-
-def all_at_once(address):
-    with ThreadPoolExecutor(len(REQUESTS)) as pool:
-        batches = pool.map(lambda fields: complete(address, PROMPTS, **fields), REQUESTS)
-        return [choice for batch in batches for choice in batch]
-
-
-def bits(choice):
-    """The prompt's positions and then the generated ones. JSON numbers are equal only if the floats are."""
+def positions(choice):
+    """JSON numbers are equal only if the floats are."""
     logprobs = choice["logprobs"]
-    generated = zip(choice["token_ids"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
-    return {"prompt": choice.get("prompt_logprobs") or [], "generated": list(generated)}
+    yield from enumerate(choice.get("prompt_logprobs") or [])
+    yield from enumerate(zip(choice["token_ids"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True))
+    yield from enumerate(choice.get("routed_experts") or [])
 
 
 def first_difference(expected, actual):
-    for number, (left, right) in enumerate(zip(map(bits, expected), map(bits, actual), strict=True)):
-        for part in left:
-            for position, (alone, here) in enumerate(zip(left[part], right[part], strict=True)):
-                if alone != here:
-                    return f"request {number}, {part} position {position}: {alone} alone, but {here}"
+    for number, choices in enumerate(zip(expected, actual, strict=True)):
+        for left, right in zip(*map(positions, choices), strict=True):
+            if left != right:
+                return f"choice {number}: {left} became {right}"
     return None
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3_5"])
+class Trial:
+    """Sends probes alone to a plain server, and then to one that is short of memory and uses every trick."""
+
+    def __init__(self, model, device, dtype, lengths, vocab_size, has_experts):
+        self.device, self.dtype = device, dtype
+        self.model = [*model, "--device", device, "--dtype", dtype, "--max-model-len", max(lengths) + 2 * OUTPUT]
+        self.probes = random_prompts(lengths, vocab_size)
+        # These fit a page each until all have been admitted, and then need another, which the youngest must give up.
+        self.others = random_prompts([25 + i % 12 for i in range(CROWD - len(lengths))], vocab_size, seed=1)
+        self.pages = sum(math.ceil(length / PAGE) for length in lengths) + len(self.others) + CROWD // 3
+        self.step_tokens = max(333, sum(lengths) // 5)
+        self.sampled = SAMPLED | {"return_routed_experts": has_experts}
+        self.differences = {}
+
+    def compare(self, situation, expected, actual):
+        if difference := first_difference(expected, actual):
+            self.differences[situation] = difference
+
+    def all_kinds(self, address, others, **fields):
+        batches = [(self.probes + others, self.sampled), (self.probes[1:-1:2], SCORED), (self.probes[-2:-1], PENALIZED)]
+        with ThreadPoolExecutor(len(batches)) as pool:
+            return list(pool.map(lambda batch: complete(address, batch[0], OUTPUT, **batch[1], **fields), batches))
+
+    def run_alone(self):
+        flags = ["--max-num-seqs", 1, "--no-enable-prefix-caching", "--enforce-eager", "--threads", 1]
+        with serve(*self.model, *flags, "--max-num-batched-tokens", 4096) as address:
+            results = self.all_kinds(address, [])
+            info = call(address, "/server_info")
+        assert (info["preemptions"], info["cached_tokens"], info["graph_replays"]) == (0, 0, 0)
+        return results
+
+    def run(self):
+        """Returns the RMS difference between scoring a completion and generating it."""
+        alone, scored, penalized = self.run_alone()
+        count = len(self.probes)
+        flags = ["--max-num-seqs", CROWD, "--max-total-tokens", self.pages * PAGE, "--threads", 3]
+        with serve(*self.model, *flags, "--max-num-batched-tokens", self.step_tokens) as address:
+
+            def send(prompts, **fields):
+                return complete(address, prompts, OUTPUT, **self.sampled, **fields)
+
+            crowd = send(self.others + self.probes)
+            self.compare("preempted, among 63 others", alone, crowd[-count:])
+            before = call(address, "/server_info")
+            assert before["preemptions"] >= 2
+
+            self.compare("cached, among 23 others", alone, send(self.probes + self.others[: 24 - count])[:count])
+            after = call(address, "/server_info")
+            assert after["cached_tokens"] - before["cached_tokens"] >= len(self.probes[-1]) - 2 * PAGE
+            assert after["graph_replays"] > 0
+
+            # Generated pages may serve a later prompt only if they hold the bits that it would compute.
+            turns = [probe + choice["token_ids"] for probe, choice in zip(self.probes, alone, strict=True)][-3:-1]
+            self.compare("a cached next turn", send(turns, cache_salt="cold"), send(turns))
+
+            mixed = self.all_kinds(address, self.others, cache_salt="mixed")
+            self.compare("cold, in a mixed crowd", alone + crowd[:-count], mixed[0])
+            self.compare("scored, in a mixed crowd", scored, mixed[1])
+            self.compare("forked and penalized, in a mixed crowd", penalized, mixed[2])
+
+            rescored = complete(address, turns, 1, prompt_logprobs=0)
+        assert not self.differences, "\n".join(f"{self.dtype}, {key}: {text}" for key, text in self.differences.items())
+
+        gaps = [
+            entry[str(token)]["logprob"] - logprob
+            for again, choice in zip(rescored, alone[-3:-1], strict=True)
+            for entry, token, logprob in zip(
+                again["prompt_logprobs"][-OUTPUT:], choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True
+            )
+        ]
+        return math.sqrt(sum(gap**2 for gap in gaps) / len(gaps))
+
+
+def check(report, name, model, device, dtypes=DTYPES, **traffic):
+    gaps = {dtype: Trial(model, device, dtype, **traffic).run() for dtype in dtypes}
+    report(f"{device} {name}, RMS of scored less generated: " + ", ".join(f"{d} {gap:.1e}" for d, gap in gaps.items()))
+    assert gaps.get("float32", 0) < 1e-4
+    assert device != "cpu" or not any(gaps.values())
+
+
+# The longest spans several of attention's splits on either device, and many windows.
+TINY = {"lengths": [1, 17, 63, 64, 65, 129, 200, 600], "vocab_size": VOCAB_SIZE}
+
+
+@pytest.mark.parametrize("weights", WRITERS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("device", DEVICES)
-def test_load_and_settings_change_no_bit(tiny_model, device, name, dtype):
-    model = [tiny_model(name), "--device", device, "--dtype", dtype, "--language-model-only"]
-    with serve(*model, *SMALL_CACHE) as address:
-        alone = one_by_one(address)
-        results = {"among others": all_at_once(address)}
-        counters = {"among others": call(address, "/server_info")}
-    for setting, flags in (SETTINGS | DEVICE_SETTINGS[device]).items():
-        with serve(*model, *flags) as address:
-            results[setting] = all_at_once(address)
-            counters[setting] = call(address, "/server_info")
-
-    differences = {setting: first_difference(alone, result) for setting, result in results.items()}
-    assert not any(differences.values()), "\n".join(f"{key}: {value or 'same'}" for key, value in differences.items())
-    assert counters["preemption"]["preemptions"] > 0
-    assert counters["among others"]["preemptions"] == 0
-    if device == "cuda":
-        assert counters["among others"]["graph_replays"] > 0
-        assert counters["no graphs"]["graph_replays"] == 0
+def test_load_and_settings_change_no_bit(tiny_model, tmp_path, report, device, kind, weights):
+    write = WRITERS[weights]
+    model = write(TINY_MODELS[KINDS[kind]], tmp_path).path if write else tiny_model(KINDS[kind])
+    check(report, f"{kind} {weights}", [model], device, has_experts=kind == "experts", **TINY)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_cuda_batches_change_no_bit_at_real_layer_sizes(tmp_path, dtype):
-    """Each batch size takes other tiles, and only long pipelines over many steps show a race."""
-    config = qwen3_5_config(tied=True, **(QWEN3_5_4B | {"num_hidden_layers": 8}))
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    prompts = random_prompts([64] * 48, QWEN3_5_4B["vocab_size"])
-    fields = {"max_tokens": 512, "logprobs": 0, "seed": 3, "temperature": 1}
-    flags = ["--device", "cuda", "--dtype", dtype, "--load-format", "dummy", "--max-total-tokens", 32768]
-    with serve(tmp_path, *flags, "--max-num-seqs", 48) as address:
-        alone = [complete(address, [prompt], **fields)[0] for prompt in prompts[:9]]
-        for batch in (9, 16, 17, 32, 48):
-            together = complete(address, prompts[:batch], **fields)
-            assert first_difference(alone, together[:9]) is None, f"among {batch}"
+@pytest.mark.parametrize("device", DEVICES)
+def test_nor_with_an_fp8_cache(tiny_model, report, device):
+    model = [tiny_model("gemma3"), "--kv-cache-dtype", "fp8"]
+    check(report, "windowed, FP8 cache", model, device, ["auto"], has_experts=False, **TINY)
+
+
+def layers(*kinds):
+    return {"num_hidden_layers": len(kinds), "layer_types": [f"{kind}_attention" for kind in kinds]}
+
+
+# A few layers of a model for a GPU, and of one for a CPU.
+REAL_SIZES = {
+    "dense": (["Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-0.6B-FP8"], layers("full")),
+    "experts": (["Qwen/Qwen3-30B-A3B-FP8", "Qwen/Qwen3-30B-A3B:Q4_K_M"], layers("full")),
+    "windowed": (["google/gemma-3-27b-it:Q5_K_M", "google/gemma-3-1b-it:Q5_K_M"], layers("sliding", "full")),
+    "hybrid": (["Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"], layers("linear", "full")),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", REAL_SIZES)
+@pytest.mark.parametrize("device", DEVICES)
+def test_nor_at_real_layer_sizes(report, device, kind, dtype):
+    """Each batch size takes other tiles, and only long pipelines show a race."""
+    (large, small), overrides = REAL_SIZES[kind]
+    name, lengths, vocab_size = (large, [1, 65, 700, 1100, 4500], 32000) if device == "cuda" else (small, [1, 65, 130, 600], 2000)
+    overrides = overrides | {"vocab_size": vocab_size}
+    model = [name, "--load-format", "dummy", "--hf-overrides", json.dumps(overrides)]
+    check(report, name, model, device, [dtype], lengths=lengths, vocab_size=vocab_size, has_experts=kind == "experts")
