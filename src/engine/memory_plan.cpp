@@ -87,7 +87,7 @@ void fit_context(const EngineOptions& options, MemoryPlan& plan) {
   int& context = plan.step.context;
   const int fits = plan.counts.pages * kPageTokens;
   if (fits >= context) return;
-  const bool is_capped = options.max_total_tokens && *options.max_total_tokens < context;
+  const bool is_capped = options.max_total_tokens && *options.max_total_tokens < round_up(context, kPageTokens);
   require(!options.max_model_len,
           "too little memory for --max-model-len {}: the cache holds {} tokens; lower it, or raise {}", context, fits,
           is_capped ? "--max-total-tokens" : "--gpu-memory-utilization");

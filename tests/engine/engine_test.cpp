@@ -149,6 +149,31 @@ TEST(Engine, CountsPromptsOnceAndSharesThemOnlyWithinASalt) {
   EXPECT_EQ(stats.cache_usage, 0);
 }
 
+TEST(Engine, TheUrgentGoFirstAndAnAbortTakesEffectAtOnce) {
+  EngineOptions options = tiny_options();
+  options.max_num_seqs = 1;
+  Engine engine(options);
+  std::promise<std::vector<RequestId>> submitted;
+  const std::shared_future<std::vector<RequestId>> ids = submitted.get_future();
+  std::vector<int> order;
+  std::promise<void> done;
+  std::vector<Request> requests;
+  std::vector<OutputCallback> callbacks;
+  for (const int priority : {5, -1, 0}) {
+    callbacks.emplace_back([&, number = static_cast<int>(requests.size())](const Output& event) {
+      if (!event.finish) engine.abort(ids.get()[number]);
+      order.push_back(number);
+      if (event.finish && number == 0) done.set_value();
+    });
+    requests.push_back({.prompt = {1, 2}, .priority = priority});
+  }
+  submitted.set_value(engine.submit(requests, callbacks));
+  done.get_future().wait();
+  EXPECT_EQ(order, std::vector({1, 1, 2, 2, 0, 0}));
+  EXPECT_EQ(engine.stats().steps, 3);
+  EXPECT_EQ(engine.stats().running + engine.stats().cache_usage, 0);
+}
+
 TEST(Engine, RopeScalingLengthensTheContext) {
   EngineOptions options = tiny_options();
   options.rope_scaling = R"({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512})";

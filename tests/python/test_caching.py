@@ -1,6 +1,7 @@
 """What users see of the prefix cache and of a hybrid's state. test_same_bits.py checks that results do not change."""
 
 import json
+import shutil
 
 import httpx
 import pytest
@@ -15,7 +16,7 @@ THINKING_TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]<think>\n{% endif %}"
 )
-LONG_CONTEXT = {"max_position_embeddings": 8192}
+LONG_CONTEXT = ["--hf-overrides", '{"max_position_embeddings": 8192}']
 SMALL_CACHE = ["--max-total-tokens", 16384, "--max-num-seqs", 8]
 
 
@@ -28,7 +29,7 @@ def model(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=DEVICES)
 def address(request, model):
-    with serve(model, "--device", request.param, "--hf-overrides", json.dumps(LONG_CONTEXT), *SMALL_CACHE) as address:
+    with serve(model, "--device", request.param, *LONG_CONTEXT, *SMALL_CACHE) as address:
         yield address
 
 
@@ -107,10 +108,12 @@ def test_a_hybrid_reuses_prefixes(address):
 
 
 @pytest.mark.shared
-def test_turns_hit_under_qwen3_5s_own_template(tiny_model):
-    flags = ["--load-format", "dummy", "--hf-overrides", json.dumps(LONG_CONTEXT | {"vocab_size": 248320})]
-    text = ["--tokenizer", SHARED / "tokenizers/qwen3.5", "--chat-template", SHARED / "models/Qwen3.5-4B/chat_template.jinja"]
-    with serve(tiny_model("qwen3_5"), "--device", "cpu", *flags, *text, *SMALL_CACHE) as address:
+def test_turns_hit_under_qwen3_5s_own_template(model, tmp_path):
+    tokenizer = tokenizer_of(shutil.copytree(model, tmp_path, dirs_exist_ok=True))
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<think>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    flags = ["--chat-template", SHARED / "models/Qwen3.5-4B/chat_template.jinja", *LONG_CONTEXT, *SMALL_CACHE]
+    with serve(tmp_path, "--device", "cpu", *flags) as address:
         a_turn_computes_little_more_than_what_is_new(address)
 
 
@@ -120,5 +123,7 @@ def test_half_a_character_and_stray_special_tokens_are_just_text(model):
         for token, expected in [(half, "\ufffd" * 3), (special, "<s>" * 3)]:
             fields = {"max_tokens": 3, "logit_bias": {token: 100}, "skip_special_tokens": False}
             assert generate(address, prompt="Hi", **fields)[0][0]["text"] == expected
-            [choice], _ = generate(address, "/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], **fields)
+            [choice], _ = generate(
+                address, "/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], **fields
+            )
             assert expected in (choice["message"]["content"], choice["message"].get("reasoning"))

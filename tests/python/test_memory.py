@@ -1,6 +1,7 @@
 """A server stays within the memory that it was given, and on a CPU touches only what it uses."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from completions import call, complete, random_prompts
 from program import DEVICES, StartError, serve
 
 MIB = 2**20
-VOCAB_SIZE = 32768
+VOCAB_SIZE = 16384
 # Light weights and a heavy cache: 8 KiB a token.
 SHAPE = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8}
 NARROW = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
@@ -19,6 +20,12 @@ NARROW = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads
 def serve_shape(*flags, log=None, **changes):
     overrides = json.dumps(SHAPE | {"vocab_size": VOCAB_SIZE} | changes)
     return serve("Qwen/Qwen3-0.6B", "--load-format", "dummy", "--hf-overrides", overrides, *flags, log=log)
+
+
+def host_bytes():
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    return min(total, int(limit.read_text().replace("max", str(total)))) if limit.exists() else total
 
 
 def peak_resident(address):
@@ -30,10 +37,10 @@ def score_a_long_prompt(address):
     assert len(choice["prompt_logprobs"]) == 16000
 
 
-def end_at_every_batch_size(address, vocab_size):
+def end_at_every_batch_size(address, vocab_size, mean_tokens):
     """Each size has a graph, and each sequence has penalties."""
     body = {"prompt": random_prompts([8] * 256, vocab_size), "max_tokens": 300, "seed": 1, "temperature": 100}
-    fields = {"stop_token_ids": list(range(0, vocab_size, 100)), "presence_penalty": 0.5}
+    fields = {"stop_token_ids": list(range(0, vocab_size, mean_tokens)), "presence_penalty": 0.5}
     assert len(call(address, "/v1/completions", body | fields)["choices"]) == 256
 
 
@@ -42,9 +49,9 @@ def test_a_prompt_that_fills_95_percent_of_the_cache_is_scored_in_bounded_memory
     with serve_shape("--device", device, "--max-total-tokens", 16832, **NARROW) as address:
         before = peak_resident(address)
         score_a_long_prompt(address)
-        end_at_every_batch_size(address, VOCAB_SIZE)
-        # All its logits would take 2,000 MiB. A GPU's driver loads kernels and graphs as they are needed.
-        assert peak_resident(address) - before < (200 if device == "cpu" else 800) * MIB
+        end_at_every_batch_size(address, VOCAB_SIZE, mean_tokens=10)
+        # All its logits would take 1,000 MiB. A GPU's driver loads kernels as they are needed.
+        assert peak_resident(address) - before < (120 if device == "cpu" else 600) * MIB
 
 
 @pytest.mark.gpu
@@ -55,14 +62,14 @@ def test_cuda_alone_utilization_of_0_4_leaves_the_rest_free(report):
     flags = ["--load-format", "dummy", "--device", "cuda", "--gpu-memory-utilization", 0.4]
     with serve("Qwen/Qwen3.5-0.8B", *flags) as address:
         score_a_long_prompt(address)
-        end_at_every_batch_size(address, call(address, "/server_info")["vocab_size"])
+        end_at_every_batch_size(address, call(address, "/server_info")["vocab_size"], mean_tokens=100)
         share = (free - torch.cuda.mem_get_info()[0]) / total
     report(f"cuda --gpu-memory-utilization 0.4 took {share:.4f} of the card")
     assert 0.37 < share <= 0.4
 
 
 def test_the_host_is_touched_only_as_it_is_used_and_idle_entries_are_bounded():
-    with serve_shape("--device", "cpu", "--gpu-memory-utilization", 0.1) as address:
+    with serve_shape("--device", "cpu", "--gpu-memory-utilization", 2**30 / host_bytes()) as address:
         info, before = call(address, "/server_info"), peak_resident(address)
         assert before < 100 * MIB < info["cache_bytes"]
         complete(address, random_prompts([1000], VOCAB_SIZE), 1)

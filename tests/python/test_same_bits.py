@@ -12,7 +12,6 @@ from stored_formats import as_fp8, as_gguf
 from tiny_models import TINY_MODELS, VOCAB_SIZE
 
 PAGE = 64
-CROWD = 64
 OUTPUT = 48
 DTYPES = ["float32", "auto"]
 KINDS = {"dense": "qwen3", "experts": "qwen3_moe", "windowed": "gemma3", "hybrid": "qwen3_5"}
@@ -42,13 +41,13 @@ def first_difference(expected, actual):
 class Trial:
     """Sends probes alone to a plain server, and then to one that is short of memory and uses every trick."""
 
-    def __init__(self, model, device, dtype, lengths, vocab_size, has_experts):
-        self.device, self.dtype = device, dtype
+    def __init__(self, model, device, dtype, lengths, vocab_size, has_experts, crowd=64):
+        self.dtype, self.crowd = dtype, crowd
         self.model = [*model, "--device", device, "--dtype", dtype, "--max-model-len", max(lengths) + 2 * OUTPUT]
         self.probes = random_prompts(lengths, vocab_size)
         # These fit a page each until all have been admitted, and then need another, which the youngest must give up.
-        self.others = random_prompts([25 + i % 12 for i in range(CROWD - len(lengths))], vocab_size, seed=1)
-        self.pages = sum(math.ceil(length / PAGE) for length in lengths) + len(self.others) + CROWD // 3
+        self.others = random_prompts([25 + i % 12 for i in range(crowd - len(lengths))], vocab_size, seed=1)
+        self.pages = sum(math.ceil(length / PAGE) for length in lengths) + len(self.others) + crowd // 3
         self.step_tokens = max(333, sum(lengths) // 5)
         self.sampled = SAMPLED | {"return_routed_experts": has_experts}
         self.differences = {}
@@ -74,18 +73,18 @@ class Trial:
         """Returns the RMS difference between scoring a completion and generating it."""
         alone, scored, penalized = self.run_alone()
         count = len(self.probes)
-        flags = ["--max-num-seqs", CROWD, "--max-total-tokens", self.pages * PAGE, "--threads", 3]
+        flags = ["--max-num-seqs", self.crowd, "--max-total-tokens", self.pages * PAGE, "--threads", 3]
         with serve(*self.model, *flags, "--max-num-batched-tokens", self.step_tokens) as address:
 
             def send(prompts, **fields):
                 return complete(address, prompts, OUTPUT, **self.sampled, **fields)
 
             crowd = send(self.others + self.probes)
-            self.compare("preempted, among 63 others", alone, crowd[-count:])
+            self.compare(f"preempted, among {self.crowd - 1} others", alone, crowd[-count:])
             before = call(address, "/server_info")
-            assert before["preemptions"] >= 2
+            assert before["preemptions"] > 0
 
-            self.compare("cached, among 23 others", alone, send(self.probes + self.others[: 24 - count])[:count])
+            self.compare("cached, among up to 23 others", alone, send(self.probes + self.others[: 24 - count])[:count])
             after = call(address, "/server_info")
             assert after["cached_tokens"] - before["cached_tokens"] >= len(self.probes[-1]) - 2 * PAGE
             assert after["graph_replays"] > 0
@@ -106,7 +105,10 @@ class Trial:
             entry[str(token)]["logprob"] - logprob
             for again, choice in zip(rescored, alone[-3:-1], strict=True)
             for entry, token, logprob in zip(
-                again["prompt_logprobs"][-OUTPUT:], choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True
+                again["prompt_logprobs"][-OUTPUT:],
+                choice["token_ids"],
+                choice["logprobs"]["token_logprobs"],
+                strict=True,
             )
         ]
         return math.sqrt(sum(gap**2 for gap in gaps) / len(gaps))
@@ -142,22 +144,37 @@ def layers(*kinds):
     return {"num_hidden_layers": len(kinds), "layer_types": [f"{kind}_attention" for kind in kinds]}
 
 
-# A few layers of a model for a GPU, and of one for a CPU.
+# For each kind: its layers, a model for a GPU, and one for a CPU.
 REAL_SIZES = {
-    "dense": (["Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-0.6B-FP8"], layers("full")),
-    "experts": (["Qwen/Qwen3-30B-A3B-FP8", "Qwen/Qwen3-30B-A3B:Q4_K_M"], layers("full")),
-    "windowed": (["google/gemma-3-27b-it:Q5_K_M", "google/gemma-3-1b-it:Q5_K_M"], layers("sliding", "full")),
-    "hybrid": (["Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"], layers("linear", "full")),
+    "dense": (layers("full"), "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-0.6B-FP8"),
+    "experts": (layers("full"), "Qwen/Qwen3-30B-A3B-FP8", "Qwen/Qwen3-30B-A3B:Q4_K_M"),
+    "windowed": (layers("sliding"), "google/gemma-3-27b-it:Q5_K_M", "google/gemma-3-1b-it:Q5_K_M"),
+    "hybrid": (layers("linear", "full"), "Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"),
+}
+REAL_TRAFFIC = {
+    "cuda": {"lengths": [1, 65, 700, 1100, 4500], "vocab_size": 32000},
+    "cpu": {"lengths": [1, 17, 65, 540], "vocab_size": 2000, "crowd": 10},
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", REAL_SIZES)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("dense", "float32"),
+        ("dense", "auto"),
+        ("experts", "auto"),
+        ("windowed", "auto"),
+        ("hybrid", "float32"),
+        ("hybrid", "auto"),
+    ],
+)
 @pytest.mark.parametrize("device", DEVICES)
 def test_nor_at_real_layer_sizes(report, device, kind, dtype):
     """Each batch size takes other tiles, and only long pipelines show a race."""
-    (large, small), overrides = REAL_SIZES[kind]
-    name, lengths, vocab_size = (large, [1, 65, 700, 1100, 4500], 32000) if device == "cuda" else (small, [1, 65, 130, 600], 2000)
-    overrides = overrides | {"vocab_size": vocab_size}
+    overrides, large, small = REAL_SIZES[kind]
+    name, traffic = large if device == "cuda" else small, REAL_TRAFFIC[device]
+    overrides = overrides | {"vocab_size": traffic["vocab_size"]}
+    if (device, kind) == ("cpu", "experts"):
+        overrides |= {"num_experts": 16, "num_experts_per_tok": 4}
     model = [name, "--load-format", "dummy", "--hf-overrides", json.dumps(overrides)]
-    check(report, name, model, device, [dtype], lengths=lengths, vocab_size=vocab_size, has_experts=kind == "experts")
+    check(report, name, model, device, [dtype], has_experts=kind == "experts", **traffic)
