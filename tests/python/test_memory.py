@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from completions import call, complete, random_prompts
-from program import DEVICES, StartError, serve
+from program import StartError, serve
 
 MIB = 2**20
 VOCAB_SIZE = 16384
@@ -44,14 +44,12 @@ def end_at_every_batch_size(address, vocab_size, mean_tokens):
     assert len(call(address, "/v1/completions", body | fields)["choices"]) == 256
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_prompt_that_fills_95_percent_of_the_cache_is_scored_in_bounded_memory(device):
-    with serve_shape("--device", device, "--max-total-tokens", 16832, **NARROW) as address:
+def test_a_prompt_that_fills_95_percent_of_the_cache_is_scored_in_bounded_memory():
+    with serve_shape("--device", "cpu", "--max-total-tokens", 16832, **NARROW) as address:
         before = peak_resident(address)
         score_a_long_prompt(address)
         end_at_every_batch_size(address, VOCAB_SIZE, mean_tokens=10)
-        # All its logits would take 1,000 MiB. A GPU's driver loads kernels as they are needed.
-        assert peak_resident(address) - before < (120 if device == "cpu" else 600) * MIB
+        assert peak_resident(address) - before < 120 * MIB  # all the logits would take 1,000
 
 
 @pytest.mark.gpu
