@@ -26,7 +26,7 @@ MAXIMUM_BOUND = 4.0
 LEAST_POSITIONS = 2000
 
 PROMPT_LENGTHS = [1, 63, 64, 65, 129, 333, 640, 750]  # around the edges of pages and of delta-rule chunks
-GENERATED_TOKENS = 256
+GENERATED_TOKENS = 2048  # by all the prompts together
 # So high that the seed all but decides the tokens: each dtype generates the same, and the oracle scores them once.
 TEMPERATURE = 1000
 
@@ -68,13 +68,14 @@ def roll_out(checkpoint, device, dtype, *flags, step_tokens=200, prompt_lengths=
     """Long prompts take several steps of `step_tokens`, which they share with the sequences that are generating."""
     config = text_config(checkpoint.folder)
     prompts = random_prompts(prompt_lengths, config["vocab_size"])
+    max_tokens = GENERATED_TOKENS // len(prompts)
     flags += ("--device", device, "--dtype", dtype, "--max-num-batched-tokens", step_tokens, *SMALL_CACHE)
-    flags += ("--max-model-len", max(prompt_lengths) + GENERATED_TOKENS, "--generation-config", "vllm")
+    flags += ("--max-model-len", max(prompt_lengths) + max_tokens, "--generation-config", "vllm")
     flags += ("--hf-overrides", json.dumps(checkpoint.overrides or {}))
     fields = {"temperature": TEMPERATURE, "seed": 1, "logprobs": 0, "prompt_logprobs": 0}
     with serve(checkpoint.path, *flags) as address:
         choices = complete(
-            address, prompts, GENERATED_TOKENS, return_routed_experts="num_experts_per_tok" in config, **fields
+            address, prompts, max_tokens, return_routed_experts="num_experts_per_tok" in config, **fields
         )
     return [as_rollout(prompt, choice) for prompt, choice in zip(prompts, choices, strict=True)]
 
