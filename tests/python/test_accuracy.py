@@ -106,7 +106,7 @@ def test_a_nan_logit_is_an_error_and_no_token(tiny_model, tmp_path, device):
         body = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0}
         response = httpx.post(f"{address}/v1/completions", json=body, trust_env=False)
     assert response.status_code == 500
-    assert "NaN" in response.json()["error"]["message"]
+    assert "not a number" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -135,7 +135,7 @@ def test_a_large_model_serves_in_every_dtype_and_its_first_layers_meet_the_table
         with timed("the oracle"):
             Judge(cut, device).check(rollouts, report, f"{label}, {layers} layers,")
 
-    # No oracle fits the whole model. Unrelated logprobs would differ from float32's by 1.4 deviations; half that passes.
+    # No oracle fits the whole model. Unrelated logprobs would be 1.4 deviations from float32's; half that passes.
     distances = {
         dtype: ((whole[dtype] - whole["float32"]).std() / whole["float32"].std()).item() for dtype in DTYPES[1:]
     }
