@@ -20,7 +20,8 @@ OutputToken to_output(const Sample& sample, int alternatives, bool has_rank) {
 }
 
 void require_number(const OutputToken& token) {
-  require(!std::isnan(token.logprob), "the model computed a logit that is not a number; its weights may be damaged");
+  require(!std::isnan(token.logprob),
+          "the model computed a logit that is not a number (NaN); its weights may be damaged");
 }
 
 int end_of(const Span& span) { return span.position + span.rows; }
