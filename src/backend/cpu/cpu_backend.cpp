@@ -15,6 +15,7 @@ namespace isobit::cpu {
 namespace {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
+constexpr size_t kWeightMappingBytes = size_t{256} << 20;
 
 class CpuBackend final : public HostBackend {
  public:
@@ -42,7 +43,7 @@ class CpuBackend final : public HostBackend {
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
     auto weight = std::make_unique<PackedWeight>(source, kernels_.unit, dtype_);
-    weight->fill(source, allocate(weight->bytes()), pool_);
+    weight->fill(source, take_weight_memory(weight->bytes()), pool_);
     return weight;
   }
 
@@ -130,10 +131,25 @@ class CpuBackend final : public HostBackend {
   }
 
  private:
+  // Weights share mappings, so that small ones lie on huge pages too.
+  Buffer take_weight_memory(size_t bytes) {
+    bytes = round_up(bytes, kAlignment);
+    if (bytes > kWeightMappingBytes / 4) return allocate(bytes);
+    if (bytes > weight_room_) {
+      weight_memory_ = allocate(kWeightMappingBytes);
+      weight_room_ = kWeightMappingBytes;
+    }
+    Buffer taken(weight_memory_, weight_memory_.get() + kWeightMappingBytes - weight_room_);
+    weight_room_ -= bytes;
+    return taken;
+  }
+
   ThreadPool pool_;
   Kernels kernels_;
   Dtype dtype_;
   bool float32_;
+  Buffer weight_memory_;
+  size_t weight_room_ = 0;
   Buffer sample_scratch_;
   size_t sample_scratch_bytes_ = 0;
 };

@@ -11,10 +11,9 @@ HWY_BEFORE_NAMESPACE();
 namespace isobit::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kTaskSums = kBlockRows * kPanelWidth;
-static_assert(kTileRows * kMaxTilePanels <= kBlockRows, "only blocks of one tile have wider strips");
+constexpr int kMostStreamedRows = 10;
+constexpr int kTaskSums = kBlockRows * kMaxTilePanels * kPanelWidth;
 
-// The panels of a strip lie far apart, so that successive tasks extend the same few streams through memory.
 struct Task {
   int first_row;
   int rows;
@@ -42,6 +41,7 @@ void multiply_part(const Linear& op, const PackedWeight::Part& part, const Task&
               .out_stride = task.panels * kPanelWidth});
     return;
   }
+  const bool is_fp8 = std::holds_alternative<Fp8>(part.format);
   multiply(part.layout, {.x = operand_row(x, task.first_row),
                          .x_row_bytes = row_bytes(x.columns, x.encoding),
                          .rows = task.rows,
@@ -52,16 +52,16 @@ void multiply_part(const Linear& op, const PackedWeight::Part& part, const Task&
                          .upcoming = panels + (task.panels > 1 ? kStreamAheadBytes : part.panel_bytes),
                          .out = sums,
                          .out_stride = task.panels * kPanelWidth,
-                         .scaled = true});
+                         .scales = is_fp8 ? panels + x.columns * kPanelWidth : nullptr});
 }
 
 void run_plain(const Linear& op, const PackedWeight::Part& part, const Task& task) {
   HWY_ALIGN float sums[kTaskSums];
   multiply_part(op, part, task, sums);
-  for (int panel = 0; panel < task.panels; ++panel) {
-    const int first = part.first_column + task.column(panel);
-    const int columns = std::min(kPanelWidth, part.columns - task.column(panel));
-    for (int row = 0; row < task.rows; ++row) {
+  for (int row = 0; row < task.rows; ++row) {
+    for (int panel = 0; panel < task.panels; ++panel) {
+      const int first = part.first_column + task.column(panel);
+      const int columns = std::min(kPanelWidth, part.columns - task.column(panel));
       float* out = op.out.row(task.first_row + row) + first;
       for (int i = 0; i < columns; i += kLanes) {
         Floats sum = load(sums + task.sum_index(row, panel) + i);
@@ -78,9 +78,9 @@ void run_gated(const Linear& op, const Task& task) {
   HWY_ALIGN float ups[kTaskSums];
   multiply_part(op, op.weight.parts[0], task, gates);
   multiply_part(op, op.weight.parts[1], task, ups);
-  for (int panel = 0; panel < task.panels; ++panel) {
-    const int columns = std::min(kPanelWidth, op.weight.outputs - task.column(panel));
-    for (int row = 0; row < task.rows; ++row) {
+  for (int row = 0; row < task.rows; ++row) {
+    for (int panel = 0; panel < task.panels; ++panel) {
+      const int columns = std::min(kPanelWidth, op.weight.outputs - task.column(panel));
       for (int i = 0; i < columns; i += kLanes) {
         const int index = task.sum_index(row, panel) + i;
         const Floats gate = load(gates + index);
@@ -119,9 +119,12 @@ void linear(ThreadPool& pool, const Linear& op) {
   const auto block_at = [&](int i) {
     return op.blocks.empty() ? RowBlock{i * height, std::min(height, op.x.rows - i * height), 0} : op.blocks[i];
   };
+  // With few rows, the panels of a strip lie far apart, so that successive tasks extend the same few streams through
+  // memory. With many, quantized panels lie side by side and share each read of the inputs.
+  const bool streams = height <= kMostStreamedRows;
+  const int widest = parts[0].inputs == Inputs::kOperand ? tile_panels(height) : kMaxTilePanels;
   // Wide strips are faster, unless they leave threads without work.
-  const int widest = tile_panels(height);
-  const int strip_panels = op.weight.outputs >= 2 * pool.threads() * widest * kPanelWidth ? widest : 1;
+  const int strip_panels = int64_t{blocks} * op.weight.outputs >= 2 * pool.threads() * widest * kPanelWidth ? widest : 1;
   const auto strips_of = [&](const PackedWeight::Part& part) { return ceil_div(part.panels, strip_panels); };
   int strips = 0;
   for (const PackedWeight::Part& part : parts) strips += strips_of(part);
@@ -134,9 +137,9 @@ void linear(ThreadPool& pool, const Linear& op) {
     const Task task{.first_row = block.first_row,
                     .rows = block.rows,
                     .expert = block.expert,
-                    .first_panel = strip,
-                    .panel_stride = strips_of(*part),
-                    .panels = ceil_div(part->panels - strip, strips_of(*part))};
+                    .first_panel = streams ? strip : strip * strip_panels,
+                    .panel_stride = streams ? strips_of(*part) : 1,
+                    .panels = streams ? ceil_div(part->panels - strip, strips_of(*part)) : std::min(strip_panels, part->panels - strip * strip_panels)};
     gated ? run_gated(op, task) : run_plain(op, *part, task);
   });
 }

@@ -45,7 +45,7 @@ struct Product {
   float* out;                 // receives whole panels
   int out_stride;
   bool accumulate = false;
-  bool scaled = false;  // whether FP8 panels end in scales
+  const std::byte* scales = nullptr;  // the first panel's, if a weight's panels have them
 };
 
 // An output's bits depend on its row of x and its column of the panel, and on nothing else in `product`.
@@ -57,11 +57,11 @@ constexpr ByteProducts kByteProducts = HWY_TARGET == HWY_AVX3_ZEN4  ? ByteProduc
 
 struct QuantizedProduct {
   RoundedRows x;
-  int rows;  // times panel_count, at most kBlockRows
+  int rows;  // at most kBlockRows
   int inputs;
   const std::byte* panels;
   size_t panel_bytes;
-  int panel_count;
+  int panel_count;  // at most kMaxTilePanels
   float* out;  // receives whole panels
   int out_stride;
 };

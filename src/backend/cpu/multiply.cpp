@@ -17,10 +17,13 @@ namespace {
 template <typename L>
 constexpr int kStepBytes = sizeof(typename L::Block) * kPanelWidth * L::kStepInputs;
 
+constexpr int kScaleBytes = sizeof(float) * kPanelWidth;  // of one segment
+
 // The part of a product whose sums are in registers together.
 struct Tile {
   const std::byte* x;
   const std::byte* panels;
+  const std::byte* scales;
   float* out;
   const std::byte* prefetch;
   size_t prefetch_stride;  // per step
@@ -59,9 +62,8 @@ void multiply_tile(const Product& product, const Tile& tile) {
       prefetch += prefetch_stride;
     } while (x != end);
 
-    if (kHasScales<L> && product.scaled) {
-      const std::byte* scales =
-          tile.panels + steps * kStepBytes<L> + sizeof(float) * kPanelWidth * (first / kSegmentSteps);
+    if (tile.scales != nullptr) {
+      const std::byte* scales = tile.scales + kScaleBytes * (first / kSegmentSteps);
 #pragma GCC unroll 32
       for (int i = 0; i < 2 * kPanels; ++i) {
         const Floats scale = load(reinterpret_cast<const float*>(scales + i / 2 * panel_bytes) + i % 2 * kLanes);
@@ -107,6 +109,7 @@ void multiply_panels(const Product& product) {
     const int panels = product.panel_count - panel >= widest ? widest : 1;
     Tile tile{.x = product.x,
               .panels = product.panels + panel * product.panel_bytes,
+              .scales = product.scales != nullptr ? product.scales + panel * product.panel_bytes : nullptr,
               .out = product.out + panel * kPanelWidth,
               .prefetch_stride = prefetch_stride};
     panel += panels;
@@ -121,12 +124,40 @@ void multiply_panels(const Product& product) {
   }
 }
 
+// Widening FP8 takes half as long as a tile's multiply-adds, so many rows share one widened segment at a time.
+void multiply_widened(const Product& product) {
+  using L = Plain<Fp8>;
+  for (int panel = 0; panel < product.panel_count; ++panel) {
+    const size_t offset = panel * product.panel_bytes;
+    for (int first = 0; first < product.inputs; first += kSegmentSteps) {
+      HWY_ALIGN float widened[kSegmentSteps][kPanelWidth];
+      Product segment = product;
+      segment.x += first * kStepXBytes;
+      segment.inputs = std::min(kSegmentSteps, product.inputs - first);
+      segment.panels = segment.upcoming = reinterpret_cast<const std::byte*>(widened);
+      segment.panel_count = 1;
+      segment.out += panel * kPanelWidth;
+      segment.accumulate = product.accumulate || first > 0;
+      if (product.scales != nullptr) segment.scales += offset + kScaleBytes * (first / kSegmentSteps);
+      for (int i = 0; i < segment.inputs; ++i) {
+        const std::byte* step = product.panels + offset + (first + i) * kStepBytes<L>;
+        hwy::Prefetch(step + kSegmentSteps * kStepBytes<L>);
+        const auto [left, right] = unpack(L{}, step);
+        store(left, widened[i]);
+        store(right, widened[i] + kLanes);
+      }
+      multiply_panels<Plain<F32>>(segment);
+    }
+  }
+}
+
 }  // namespace
 
 int panel_width() { return kPanelWidth; }
 bool has_bf16_dot() { return HWY_NATIVE_DOT_BF16; }
 
 void multiply(Layout layout, const Product& product) {
+  if (std::holds_alternative<Plain<Fp8>>(layout) && product.rows > kTileRows) return multiply_widened(product);
   std::visit(
       [&]<typename L>(L) {
         if constexpr (HWY_NATIVE_DOT_BF16 || !std::is_same_v<L, Bf16Pairs>) multiply_panels<L>(product);

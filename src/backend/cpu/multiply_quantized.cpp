@@ -130,7 +130,17 @@ HWY_NOINLINE void multiply_panels(const QuantizedProduct& product, int rows, flo
   }
 }
 
-// Bytes are unsigned codes, whose zero goes into the offset.
+template <typename Block, typename Dot>
+void multiply_rows(const QuantizedProduct& product, int rows, float* sums) {
+  // The fallback instruction set is not worth more code.
+  if constexpr (HWY_TARGET != HWY_SSE2) {
+    if (rows == 1) return multiply_panels<Block, Dot, 1>(product, rows, sums);
+    if (rows == 2) return multiply_panels<Block, Dot, 2>(product, rows, sums);
+  }
+  multiply_panels<Block, Dot, 0>(product, rows, sums);
+}
+
+// Bytes meet unsigned codes, whose zero goes into the offset.
 template <typename Block>
 void multiply_format(Inputs inputs, const QuantizedProduct& product, int rows, float* sums) {
   constexpr Coding kCoding = Block::kCoding;
@@ -138,17 +148,9 @@ void multiply_format(Inputs inputs, const QuantizedProduct& product, int rows, f
   if constexpr (kFastest != Inputs::kWords) {
     using Dot = std::conditional_t<kFastest == Inputs::kBytes, ScaledDot<int8_t, kCoding.group, true>,
                                    RunDot<kFastest == Inputs::kLongRuns ? 1 : 4, kCoding.group>>;
-    if (inputs == kFastest) {
-      return (rows == 1 ? multiply_panels<Block, Dot, 1> : multiply_panels<Block, Dot, 0>)(product, rows, sums);
-    }
+    if (inputs == kFastest) return multiply_rows<Block, Dot>(product, rows, sums);
   }
-  using Dot = ScaledDot<int16_t, kCoding.group, kCoding.has_offset>;
-  // The fallback instruction set is not worth more code.
-  if constexpr (HWY_TARGET != HWY_SSE2) {
-    if (rows <= 2)
-      return (rows == 1 ? multiply_panels<Block, Dot, 1> : multiply_panels<Block, Dot, 2>)(product, rows, sums);
-  }
-  multiply_panels<Block, Dot, 0>(product, rows, sums);
+  multiply_rows<Block, ScaledDot<int16_t, kCoding.group, kCoding.has_offset>>(product, rows, sums);
 }
 
 }  // namespace
@@ -158,7 +160,7 @@ ByteProducts byte_products() { return kByteProducts; }
 void multiply(const Format& format, Inputs inputs, const QuantizedProduct& product) {
   const int terms = terms_of(inputs);
   const int rows = product.rows * terms;
-  HWY_ALIGN float sums[2 * kBlockRows * kPanelWidth];
+  HWY_ALIGN float sums[2 * kBlockRows * kMaxTilePanels * kPanelWidth];
   std::fill_n(sums, product.panel_count * rows * kPanelWidth, 0.0F);
   std::visit(
       [&]<typename Block>(const Block&) {

@@ -122,10 +122,16 @@ void put_block(const Block& block, Column<std::byte> column) {
       column.put(L::kOffsetFactorsAt + i, static_cast<uint8_t>(-block.offset_factor(i)));
     }
   }
-  // Unrolled, every index is a constant, and the compiler vectorizes the format's own code().
+  // Unrolled, every index is a constant, and the compiler vectorizes the format's own code(), if it sees one vector's
+  // worth at a time.
+  constexpr int kPiece = 16;
   uint8_t codes[Block::kValues];
-#pragma GCC unroll 256
-  for (int i = 0; i < Block::kValues; ++i) codes[i] = block.code(i);
+#pragma GCC unroll 16
+  for (int first = 0; first < Block::kValues; first += kPiece) {
+    asm volatile("" : : "r"(&block), "r"(codes) : "memory");
+#pragma GCC unroll 16
+    for (int i = first; i < first + kPiece; ++i) codes[i] = block.code(i);
+  }
   for (int group = 0; group < L::kGroups; ++group) {
     uint32_t words[kGroupInputs / sizeof(uint32_t)];
     std::memcpy(words, codes + group * kGroupInputs, sizeof(words));
@@ -139,11 +145,15 @@ template <typename Block>
 [[gnu::noinline, gnu::flatten]] void pack(QuantizedLayout<Block> layout, const StoredTensor& stored, int first_row,
                                           int columns, int width, std::byte* panel) {
   const int64_t blocks = stored.shape[1] / Block::kValues;
-  for (int column = 0; column < columns; ++column) {
-    const std::byte* row = stored.bytes.data() + sizeof(Block) * (first_row + column) * blocks;
-    for (int64_t i = 0; i < blocks; ++i) {
+  const std::byte* rows = stored.bytes.data() + sizeof(Block) * first_row * blocks;
+  for (int64_t i = 0; i < blocks; ++i) {
+    for (int column = 0; column < columns; ++column) {
+      const std::byte* from = rows + sizeof(Block) * (column * blocks + i);
+      // The next panel's rows follow these.
+      const std::byte* upcoming = rows + sizeof(Block) * ((blocks + i) * width + column);
+      for (size_t line = 0; line < sizeof(Block); line += kLineBytes) __builtin_prefetch(upcoming + line, 0, 2);
       Block block;
-      std::memcpy(&block, row + sizeof(Block) * i, sizeof(Block));
+      std::memcpy(&block, from, sizeof(Block));
       put_block(block, {panel + i * layout.kBytes * width, column, width});
     }
   }

@@ -14,7 +14,7 @@ namespace {
 constexpr int kGroupVectors = kGroupInputs / kLanes;
 
 // A floor under scales, which keeps their reciprocals finite.
-constexpr float kSmallestMagnitude = 1e-32F;
+constexpr float kSmallestMagnitude = 1e-30F;
 
 // The larger of two magnitudes. Compared as integers NaN is the largest, and so it reaches the scale.
 template <typename Vector>
@@ -76,66 +76,89 @@ HWY_INLINE Eight across_run(Eight values, const Combine& combine) {
   return combine(values, hn::SwapAdjacentBlocks(values));
 }
 
-// The finest steps to which a run may be rounded. Levels must fit int8. And whatever the unsigned codes, the sum of
-// their products must fit int16, which bounds the sum of the positive levels and that of the negative ones.
+// Whatever the unsigned codes, a sum of their products with levels must fit int16. That bounds the sum of the positive
+// levels, and that of the negative ones.
+template <int kRuns>
+struct RunLimits {
+  static constexpr int kSummed = kRuns == 1 ? 8 : 4;  // inputs, with the widest codes
+  static constexpr int kLargestCode = kRuns == 1 ? 63 : 255;
+  // Each level may be rounded up by a half.
+  static constexpr int kLargestSum = std::numeric_limits<int16_t>::max() / kLargestCode - kSummed / 2;
+  // The products of a group's 2 * kRuns sums with their multipliers add up within int32.
+  static constexpr int kLargestMultiplier = (1 << 15) / kRuns - 2;
+};
+
+// The finest steps to which the two sets of inputs in a run may be rounded.
 template <int kRuns>
 HWY_INLINE Eight finest_steps(const float* run) {
-  constexpr int kVectors = kRuns == 1 ? 2 : 1;  // that are summed in 16 bits with the widest codes
-  constexpr int kLargestCode = kRuns == 1 ? 63 : 255;
-  constexpr int kLargestSum = std::numeric_limits<int16_t>::max() / kLargestCode;
-  constexpr float kRoom = kLargestSum - 0.5F * 4 * kVectors + 0.25F;  // each level may be rounded up by a half
+  using Limits = RunLimits<kRuns>;
   const auto add = [](Eight a, Eight b) HWY_ATTR { return hn::Add(a, b); };
   const auto higher = [](Eight a, Eight b) HWY_ATTR { return hn::Max(a, b); };
+  const auto larger_sum = [&](Eight magnitudes, Eight values) HWY_ATTR {
+    const Eight twice = hn::Add(across_run(magnitudes, add), hn::Abs(across_run(values, add)));
+    return hn::Mul(twice, hn::Set(kEight, 0.5F / Limits::kLargestSum));
+  };
+  const Eight a = hn::LoadU(kEight, run);
+  if constexpr (kRuns > 1) return larger_sum(hn::Abs(a), a);
+  const Eight b = hn::LoadU(kEight, run + 8);
+  const Eight c = hn::LoadU(kEight, run + 16);
+  const Eight d = hn::LoadU(kEight, run + 24);
+  const Eight largest = hn::Max(hn::Max(hn::Abs(a), hn::Abs(b)), hn::Max(hn::Abs(c), hn::Abs(d)));
+  return hn::Max(hn::Mul(across_run(largest, higher), hn::Set(kEight, 1.0F / 127)),
+                 hn::Max(larger_sum(hn::Add(hn::Abs(a), hn::Abs(b)), hn::Add(a, b)),
+                         larger_sum(hn::Add(hn::Abs(c), hn::Abs(d)), hn::Add(c, d))));
+}
 
-  Eight steps = hn::Zero(kEight);
-  Eight largest = hn::Zero(kEight);
-#pragma GCC unroll 2
-  for (int first = 0; first < kGroupInputs / kRuns; first += 8 * kVectors) {
-    const Eight one = hn::LoadU(kEight, run + first);
-    const Eight other = kVectors > 1 ? hn::LoadU(kEight, run + first + 8) : hn::Zero(kEight);
-    const Eight magnitudes = across_run(hn::Add(hn::Abs(one), hn::Abs(other)), add);
-    const Eight twice_larger_sum = hn::Add(magnitudes, hn::Abs(across_run(hn::Add(one, other), add)));
-    steps = highest_bits(steps, hn::Mul(twice_larger_sum, hn::Set(kEight, 0.5F / kRoom)));
-    largest = hn::Max(largest, hn::Max(hn::Abs(one), hn::Abs(other)));
+template <int kRuns>
+HWY_INLINE void write_group(const float* values, const Eight* multipliers, const Eight* per_level, RunGroup<kRuns>& out) {
+  const hn::FixedTag<int8_t, 32> bytes;
+  const hn::FixedTag<int16_t, 16> words;
+  hn::Vec<decltype(kEightInts)> levels[4];
+  Eight sums[2] = {hn::Zero(kEight), hn::Zero(kEight)};
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const int run = i * kRuns / 4;
+    const Eight rounded = hn::Round(hn::Mul(hn::LoadU(kEight, values + 8 * i), per_level[run]));
+    levels[i] = hn::ConvertInRangeTo(kEightInts, rounded);
+    sums[i / 2] = hn::MulAdd(rounded, multipliers[run], sums[i / 2]);
+    const auto integers = hn::ConvertInRangeTo(kEightInts, multipliers[run]);
+    out.multipliers[run][0] = static_cast<int16_t>(hn::GetLane(integers));
+    out.multipliers[run][1] = static_cast<int16_t>(hn::ExtractLane(integers, 2));
   }
-  if (kRoom < 127) return steps;
-  return highest_bits(steps, hn::Mul(across_run(largest, higher), hn::Set(kEight, 1.0F / 127)));
+  hn::StoreU(hn::OrderedDemote2To(bytes, hn::OrderedDemote2To(words, levels[0], levels[1]),
+                                  hn::OrderedDemote2To(words, levels[2], levels[3])), bytes, out.levels);
+  const float first = hn::ReduceSum(kEight, sums[0]);
+  const float second = hn::ReduceSum(kEight, sums[1]);
+  out.sum = first + second;
+  out.half_sums[0] = first;
+  out.half_sums[1] = second;
 }
 
 template <int kRuns>
 void round_runs(const float* row, int columns, RoundedRows out) {
-  constexpr int kRunInputs = kGroupInputs / kRuns;
-  // The products of a group's 2 * kRuns sums with their multipliers add up within int32.
-  constexpr float kLargestMultiplier = (1 << 15) / kRuns - 2;
-  Eight coarsest = hn::Set(kEight, kSmallestMagnitude);
-  for (int i = 0; i < columns; i += kRunInputs) coarsest = highest_bits(coarsest, finest_steps<kRuns>(row + i));
-  const float scale =
-      std::bit_cast<float>(hn::ReduceMax(kEightInts, hn::BitCast(kEightInts, coarsest))) / kLargestMultiplier;
-  const Eight reciprocal = hn::Set(kEight, 1 / scale);
-  *out.scales = scale;
+  using Limits = RunLimits<kRuns>;
+  Floats largest = splat(kSmallestMagnitude);
+  for (int i = 0; i < columns; i += kLanes) largest = highest_bits(largest, load(row + i));
+  // No step is coarser than that of equal inputs.
+  constexpr float kShare = 1.0 * Limits::kSummed / Limits::kLargestSum / Limits::kLargestMultiplier;
+  *out.scales = std::bit_cast<float>(hn::ReduceMax(kInts, hn::BitCast(kInts, largest))) * kShare;
+  const Eight reciprocal = hn::Set(kEight, 1 / *out.scales);
 
-  const hn::FixedTag<int8_t, 8> narrow;
-  for (int first = 0; first < columns; first += kGroupInputs, out.groups += out.stride) {
-    auto& group = *reinterpret_cast<RunGroup<kRuns>*>(out.groups);
-    hn::Vec<decltype(kEightInts)> sums[2] = {hn::Zero(kEightInts), hn::Zero(kEightInts)};
-#pragma GCC unroll 4
-    for (int run = 0; run < kRuns; ++run) {
-      const Eight needed = hn::Mul(finest_steps<kRuns>(row + first + run * kRunInputs), reciprocal);
-      const Eight multipliers = hn::Max(hn::Ceil(needed), hn::Set(kEight, 1));
-      const Eight per_level = hn::Div(reciprocal, multipliers);
-      const auto integers = hn::NearestInt(multipliers);
-      group.multipliers[run][0] = static_cast<int16_t>(hn::GetLane(integers));
-      group.multipliers[run][1] = static_cast<int16_t>(hn::ExtractLane(integers, 2));
-#pragma GCC unroll 4
-      for (int i = run * kRunInputs; i < (run + 1) * kRunInputs; i += 8) {
-        const auto levels = hn::NearestInt(hn::Mul(hn::LoadU(kEight, row + first + i), per_level));
-        hn::StoreU(hn::DemoteTo(narrow, levels), narrow, group.levels + i);
-        sums[i / 16] = hn::Add(sums[i / 16], hn::Mul(levels, integers));
-      }
+  // As one loop, these would make a chain too long for the CPU to overlap.
+  constexpr int kRunsAtOnce = 32;
+  constexpr int kRunInputs = kGroupInputs / kRuns;
+  for (int first = 0; first < columns; first += kRunsAtOnce * kRunInputs) {
+    const int runs = std::min(kRunsAtOnce, (columns - first) / kRunInputs);
+    Eight multipliers[kRunsAtOnce];
+    Eight per_level[kRunsAtOnce];
+    for (int i = 0; i < runs; ++i) multipliers[i] = finest_steps<kRuns>(row + first + i * kRunInputs);
+    for (int i = 0; i < runs; ++i) {
+      multipliers[i] = hn::Max(hn::Ceil(hn::Mul(multipliers[i], reciprocal)), hn::Set(kEight, 1));
+      per_level[i] = hn::Div(reciprocal, multipliers[i]);
     }
-    for (int half = 0; half < 2; ++half)
-      group.half_sums[half] = static_cast<float>(hn::ReduceSum(kEightInts, sums[half]));
-    group.sum = group.half_sums[0] + group.half_sums[1];
+    for (int i = 0; i < runs; i += kRuns, out.groups += out.stride) {
+      write_group(row + first + i * kRunInputs, multipliers + i, per_level + i, *reinterpret_cast<RunGroup<kRuns>*>(out.groups));
+    }
   }
 }
 #endif
