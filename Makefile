@@ -6,6 +6,7 @@
 #   make test     runs the C++ tests (test-cpp) and the Python tests (test-python)
 #   make lint     checks formatting, names, types and the layering
 #   make format   formats the C++ and Python code
+#   make compare-cpu PEER=path/to/llama-bench   times isobit and a peer on this CPU
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
@@ -18,7 +19,7 @@ build_tools := .env/build/bin
 test_tools := .env/test/bin
 cpp_files = $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: all configure run test test-cpp test-python lint lint-layers lint-python lint-format lint-tidy format clean
+.PHONY: all configure run test test-cpp test-python compare-cpu lint lint-layers lint-python lint-format lint-tidy format clean
 .NOTPARALLEL:
 
 all: configure
@@ -42,6 +43,10 @@ test-cpp: configure
 
 test-python: all .env/test.done
 	$(test_tools)/python -m pytest $(PYTEST_ARGS)
+
+compare-cpu: all .env/test.done
+	$(build_tools)/ninja -C build bin/cpu_limits
+	$(test_tools)/python tools/compare_cpu.py "$(PEER)" $(ARGS)
 
 lint: lint-layers lint-python lint-format lint-tidy
 

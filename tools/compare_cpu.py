@@ -93,7 +93,14 @@ class Comparison:
 
     def ours(self, path: Path, *flags: object, repeats: int | None = None) -> Run:
         return self.run(
-            *(ROOT / "build/bin/isobit", "bench", path, "--json", "--device=cpu", f"--threads={self.limits['threads']}"),
+            *(
+                ROOT / "build/bin/isobit",
+                "bench",
+                path,
+                "--json",
+                "--device=cpu",
+                f"--threads={self.limits['threads']}",
+            ),
             *(f"--repeats={repeats or self.options.repeats}", f"--context={SHORT_PROMPT}"),
             *(f"--decode-tokens={self.options.decode_tokens}", *flags),
         )

@@ -124,7 +124,8 @@ void linear(ThreadPool& pool, const Linear& op) {
   const bool streams = height <= kMostStreamedRows;
   const int widest = parts[0].inputs == Inputs::kOperand ? tile_panels(height) : kMaxTilePanels;
   // Wide strips are faster, unless they leave threads without work.
-  const int strip_panels = int64_t{blocks} * op.weight.outputs >= 2 * pool.threads() * widest * kPanelWidth ? widest : 1;
+  const int strip_panels =
+      int64_t{blocks} * op.weight.outputs >= 2 * pool.threads() * widest * kPanelWidth ? widest : 1;
   const auto strips_of = [&](const PackedWeight::Part& part) { return ceil_div(part.panels, strip_panels); };
   int strips = 0;
   for (const PackedWeight::Part& part : parts) strips += strips_of(part);
@@ -139,7 +140,8 @@ void linear(ThreadPool& pool, const Linear& op) {
                     .expert = block.expert,
                     .first_panel = streams ? strip : strip * strip_panels,
                     .panel_stride = streams ? strips_of(*part) : 1,
-                    .panels = streams ? ceil_div(part->panels - strip, strips_of(*part)) : std::min(strip_panels, part->panels - strip * strip_panels)};
+                    .panels = streams ? ceil_div(part->panels - strip, strips_of(*part))
+                                      : std::min(strip_panels, part->panels - strip * strip_panels)};
     gated ? run_gated(op, task) : run_plain(op, *part, task);
   });
 }

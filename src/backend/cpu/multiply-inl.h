@@ -62,7 +62,7 @@ struct QuantizedProduct {
   const std::byte* panels;
   size_t panel_bytes;
   int panel_count;  // at most kMaxTilePanels
-  float* out;  // receives whole panels
+  float* out;       // receives whole panels
   int out_stride;
 };
 

@@ -110,7 +110,8 @@ HWY_INLINE Eight finest_steps(const float* run) {
 }
 
 template <int kRuns>
-HWY_INLINE void write_group(const float* values, const Eight* multipliers, const Eight* per_level, RunGroup<kRuns>& out) {
+HWY_INLINE void write_group(const float* values, const Eight* multipliers, const Eight* per_level,
+                            RunGroup<kRuns>& out) {
   const hn::FixedTag<int8_t, 32> bytes;
   const hn::FixedTag<int16_t, 16> words;
   hn::Vec<decltype(kEightInts)> levels[4];
@@ -126,7 +127,8 @@ HWY_INLINE void write_group(const float* values, const Eight* multipliers, const
     out.multipliers[run][1] = static_cast<int16_t>(hn::ExtractLane(integers, 2));
   }
   hn::StoreU(hn::OrderedDemote2To(bytes, hn::OrderedDemote2To(words, levels[0], levels[1]),
-                                  hn::OrderedDemote2To(words, levels[2], levels[3])), bytes, out.levels);
+                                  hn::OrderedDemote2To(words, levels[2], levels[3])),
+             bytes, out.levels);
   const float first = hn::ReduceSum(kEight, sums[0]);
   const float second = hn::ReduceSum(kEight, sums[1]);
   out.sum = first + second;
@@ -157,7 +159,8 @@ void round_runs(const float* row, int columns, RoundedRows out) {
       per_level[i] = hn::Div(reciprocal, multipliers[i]);
     }
     for (int i = 0; i < runs; i += kRuns, out.groups += out.stride) {
-      write_group(row + first + i * kRunInputs, multipliers + i, per_level + i, *reinterpret_cast<RunGroup<kRuns>*>(out.groups));
+      write_group(row + first + i * kRunInputs, multipliers + i, per_level + i,
+                  *reinterpret_cast<RunGroup<kRuns>*>(out.groups));
     }
   }
 }

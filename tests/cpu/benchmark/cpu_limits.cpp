@@ -50,7 +50,8 @@ double best_seconds(isobit::cpu::ThreadPool& pool, const Work& work) {
   double best = 1e9;
   for (int run = 0; run < 9; ++run) {
     const auto start = std::chrono::steady_clock::now();
-    pool.run(pool.threads(), [&](int task, int /*thread*/) { [[maybe_unused]] const volatile float kept = work(task); });
+    pool.run(pool.threads(),
+             [&](int task, int /*thread*/) { [[maybe_unused]] const volatile float kept = work(task); });
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return best;
