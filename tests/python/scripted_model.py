@@ -86,12 +86,15 @@ def spelling(piece):
     return "".join(chr(256 + shifted.index(byte) if byte in shifted else byte) for byte in piece)
 
 
-def save_scripted_model(folder, call_format):
-    """Returns each script's token ids. With no merges, prompts are single bytes and never hold one of them."""
+def save_scripted_model(folder, call_format, always=None):
+    """Returns each script's token ids. With no merges, prompts are single bytes and never hold one of them.
+
+    A script given as `always` needs no bias: it follows every prompt.
+    """
     vocabulary = [b"</s>", *(bytes([byte]) for byte in range(256))]
     first_piece = len(vocabulary)
     chains = {}
-    for name, script in scripts_for(call_format).items():
+    for name, script in ({"always": always} if always else scripts_for(call_format)).items():
         pieces = script if isinstance(script, list) else cut(script.encode(), set(vocabulary))
         chains[name] = list(range(len(vocabulary), len(vocabulary) + len(pieces)))
         vocabulary += pieces
@@ -110,6 +113,10 @@ def save_scripted_model(folder, call_format):
     for chain in chains.values():
         for token, following in zip(chain, [*chain[1:], 0], strict=True):
             head[following] += 50 * embedding[token]
+    if always:
+        end = chains["always"][-1]
+        embedding[:first_piece] = -embedding[end]
+        head[first_piece] -= 50 * embedding[end]
     layer = {f"self_attn.{name}_proj": np.zeros((inner, width)) for name in "qkv"}
     layer |= {f"mlp.{name}_proj": np.zeros((inner, width)) for name in ("gate", "up")}
     layer |= {name: np.zeros((width, inner)) for name in ("self_attn.o_proj", "mlp.down_proj")}

@@ -109,7 +109,7 @@ scroller.onscroll = () => {
   lastScroll = scroller.scrollTop;
 };
 // Unfolding a finished thought should leave the reader at its start.
-log.onclick = () => (following &&= running !== null);
+log.addEventListener("click", () => (following &&= running !== null));
 new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight)).observe(log);
 
 for (const message of saved.load() ?? []) (message.role === "user" ? addQuestion : addReply)(message);

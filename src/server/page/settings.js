@@ -55,6 +55,6 @@ export function requestFor(messages) {
 
 const values = saved.load() ?? {};
 for (const field of fields) field[property(field)] = values[field.name] ?? field[property(field)];
-form.oninput = changed;
+form.oninput = form.onchange = changed;
 form.onreset = () => setTimeout(changed);
 toggle.onclick = () => show(form.hidden);

@@ -20,8 +20,9 @@ Rules from_format(const Json& format) {
 Rules literal(const std::string& text) { return from_format({{"type", "const_string"}, {"value", text}}); }
 
 // The layout is fixed, as json.dumps writes it. Free whitespace lets a model run on, and makes masks ten times slower.
-Rules json_rules(const std::string& prepared_schema) {
-  return Rules::FromJSONSchema(prepared_schema, /*any_whitespace=*/false);
+Rules json_rules(Json schema, Unenforceable unenforceable) {
+  prepare_schema(schema, {unenforceable});
+  return Rules::FromJSONSchema(schema.dump(), /*any_whitespace=*/false);
 }
 
 // Everywhere but in xgrammar, a dot does not match a newline.
@@ -47,7 +48,7 @@ Rules choice_rules(const std::vector<std::string>& choices) {
 Rules answer_rules(const Constraint& constraint) {
   switch (constraint.kind) {
     case Kind::kJsonSchema:
-      return json_rules(prepare_schema(constraint.text, unenforceable_in(constraint)));
+      return json_rules(parse_json(constraint.text, "it"), unenforceable_in(constraint));
     case Kind::kRegex:
       return Rules::FromRegex(with_usual_dots(constraint.text));
     case Kind::kChoice:
@@ -56,7 +57,7 @@ Rules answer_rules(const Constraint& constraint) {
       return constraint.text.find("::=") == std::string::npos ? Rules::FromLark(constraint.text)
                                                               : Rules::FromEBNF(constraint.text);
     default:
-      return json_rules(R"({"type": "object"})");
+      return json_rules({{"type", "object"}}, Unenforceable::kRefuse);
   }
 }
 
@@ -65,16 +66,13 @@ Rules call_rules(const Constraint::Tool& tool, Constraint::CallFormat format) {
   require(parameters.is_object(), "the parameters must be an object");
   if (parameters.empty()) parameters["properties"] = Json::object();
   parameters.emplace("type", "object");
-  const std::string schema = prepare_schema(parameters.dump(), Unenforceable::kIgnore);
   if (format == Constraint::CallFormat::kJson) {
     return Rules::Concat({literal(fmt::format(R"({{"name": {}, "arguments": )", Json(tool.name).dump())),
-                          json_rules(schema), literal("}")});
+                          json_rules(parameters, Unenforceable::kIgnore), literal("}")});
   }
-  const Json values = {{"type", "json_schema"},
-                       {"json_schema", Json::parse(schema)},
-                       {"style", "qwen_xml"},
-                       {"max_whitespace_cnt", 1},
-                       {"excludes", {"</parameter>"}}};
+  prepare_schema(parameters, {.unenforceable = Unenforceable::kIgnore, .bare_strings = true});
+  const Json values = {
+      {"type", "json_schema"}, {"json_schema", parameters}, {"style", "qwen_xml"}, {"max_whitespace_cnt", 1}};
   return Rules::Concat({literal(fmt::format("<function={}>", tool.name)), from_format(values), literal("</function>")});
 }
 

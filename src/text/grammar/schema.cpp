@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <nlohmann/json.hpp>
 
-#include "base/json.h"
+#include "text/unicode.h"
 
 namespace isobit {
 namespace {
@@ -72,25 +72,40 @@ void list_implied_members(Json& schema) {
   }
 }
 
-void prepare(Json& schema, Unenforceable unenforceable) {
-  if (!schema.is_object()) return;
-  if (unenforceable == Unenforceable::kRefuse) refuse_unenforceable(schema);
-  for (const std::string_view key : kHoldingASchema) {
-    if (schema.contains(key)) prepare(schema[key], unenforceable);
+// With any other character in a pattern, xgrammar lets its wildcards match a string's closing quote.
+std::string in_printable_ascii(std::string_view pattern) {
+  std::string result;
+  bool escaped = false;
+  for (; !pattern.empty(); pattern.remove_prefix(first_character(pattern).size())) {
+    const uint32_t code = code_point(first_character(pattern));
+    if (code >= ' ' && code <= '~') {
+      result += static_cast<char>(code);
+    } else {
+      result += fmt::format("{}u{{{:x}}}", escaped ? "" : "\\", code);
+    }
+    escaped = !escaped && code == '\\';
   }
-  for (const std::string_view key : kHoldingSchemas) {
-    if (!schema.contains(key)) continue;
-    for (Json& part : schema[key]) prepare(part, unenforceable);
-  }
-  list_implied_members(schema);
+  return result;
 }
 
 }  // namespace
 
-std::string prepare_schema(std::string_view schema, Unenforceable unenforceable) {
-  Json parsed = parse_json(schema, "it");
-  prepare(parsed, unenforceable);
-  return parsed.dump();
+void prepare_schema(Json& schema, SchemaUse use) {
+  if (!schema.is_object()) return;
+  if (use.unenforceable == Unenforceable::kRefuse) refuse_unenforceable(schema);
+  if (use.bare_strings) {
+    for (const char* key : {"minLength", "maxLength", "format"}) schema.erase(key);
+  } else if (const auto pattern = schema.find("pattern"); pattern != schema.end() && pattern->is_string()) {
+    *pattern = in_printable_ascii(pattern->get<std::string>());
+  }
+  for (const std::string_view key : kHoldingASchema) {
+    if (schema.contains(key)) prepare_schema(schema[key], use);
+  }
+  for (const std::string_view key : kHoldingSchemas) {
+    if (!schema.contains(key)) continue;
+    for (Json& part : schema[key]) prepare_schema(part, use);
+  }
+  list_implied_members(schema);
 }
 
 }  // namespace isobit
