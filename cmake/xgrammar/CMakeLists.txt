@@ -20,6 +20,9 @@ endfunction()
 # A JSON string with a minLength or maxLength could hold raw control characters, which JSON forbids.
 amend(json_schema_converter.cc [[{'\r', '\r'}, {'\n', '\n'}}, true)]] [[{0, 0x1f}}, true)]])
 
+# A value in an XML call could be padded with a space or a tab, which would then be read as part of it.
+amend(json_schema_converter.cc "elements.push_back(WhitespaceExpression())" [[elements.push_back(ByteString("\n"))]])
+
 # Only the cache of rules is wanted. The cache of whole grammars counts neither keys nor failures toward its bound.
 amend(grammar_compiler.cc "cache_enabled_(cache_enabled &&" "cache_enabled_(false &&")
 
@@ -34,6 +37,7 @@ count_work_before(earley_parser.cc "Scan(state, ch)")
 count_work_before(fsm.cc "edges_[from].push_back({min, max, to})")
 count_work_before(grammar_builder.cc "grammar_->grammar_expr_indptr_.push_back(")
 count_work_before(json_schema_converter.cc "std::string cache_key = ComputeCacheKey(schema)")
+count_work_before(json_schema_converter.cc "chain.push_back(next_ref->uri)")
 
 file(GLOB sources ${source}/cpp/*.cc ${source}/cpp/converter_ext/*.cc ${source}/cpp/support/*.cc)
 add_library(xgrammar STATIC ${sources})

@@ -133,6 +133,7 @@ TEST_F(GrammarTest, CallsHaveTheTemplatesLayout) {
   EXPECT_TRUE(takes(calls, call(start + "</function>")));
   EXPECT_TRUE(takes(calls, call("<function=now>\n</function>")));
   EXPECT_FALSE(takes(calls, call(start + "<parameter=n>\nx\n</parameter>\n</function>")));
+  EXPECT_FALSE(takes(calls, call(start + "<parameter=n>\t[1]\n</parameter>\n</function>")));
   EXPECT_FALSE(takes(calls, call("<function=find>\n</function>")));
 }
 
@@ -173,6 +174,14 @@ TEST_F(GrammarTest, BadConstraintsAreRefusedWithTheCause) {
   EXPECT_TRUE(refuses({.kind = Kind::kToolCalls, .tools = {{"f", R"({"type": 1})"}}}, "in tool 'f'"));
   EXPECT_TRUE(refuses(regex(repeat("a", 20'000)), "larger than 16 KiB"));
   EXPECT_TRUE(refuses(schema(repeat(" ", 2 << 20)), "larger than 1024 KiB"));
+}
+
+TEST_F(GrammarTest, DeepNestingOverflowsNoStack) {
+  const std::string deep = repeat("(", 400'000) + "a" + repeat(")", 400'000);
+  EXPECT_TRUE(refuses(schema(fmt::format(R"({{"type": "string", "pattern": "{}"}})", deep)), "larger than 16 KiB"));
+  const std::string in_a_key = fmt::format(R"({{"type": "object", "patternProperties": {{"{}[": {{}}}}}})", deep);
+  EXPECT_THROW(compiler.compile(schema(in_a_key)), Error);
+  EXPECT_TRUE(takes(grammar(fmt::format(R"x(root ::= Regex("{}"))x", deep.substr(340'000, 120'001))), "a"));
 }
 
 TEST_F(GrammarTest, AGrammarThatGetsEverSlowerEndsItsOwnOutput) {

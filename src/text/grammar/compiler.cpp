@@ -1,4 +1,7 @@
+#include <pthread.h>
+
 #include <algorithm>
+#include <future>
 #include <mutex>
 #include <optional>
 
@@ -6,6 +9,7 @@
 #include "text/grammar/compiled.h"
 #include "text/grammar/grammar.h"
 #include "text/grammar/rules.h"
+#include "text/grammar/schema.h"
 #include "text/grammar/supervision.h"
 #include "text/tokenizer.h"
 
@@ -20,10 +24,26 @@ constexpr int64_t kRuleCacheBytes = 64 << 20;
 // A lazy grammar grows as it is used, so the cache charges it this much more.
 constexpr size_t kLazyGrowthBytes = 16 << 20;
 
-// xgrammar's passes recurse, so the size of what they read bounds the stack.
-constexpr size_t kMaxRegexBytes = 16 << 10;
 constexpr size_t kMaxGrammarBytes = 128 << 10;
 constexpr size_t kMaxBytes = 1 << 20;
+// xgrammar's parsers may recurse once for each byte that they read. Only the pages that they touch cost memory.
+constexpr size_t kStackBytes = 1024 * kMaxBytes;
+
+GrammarCache::Value on_deep_stack(std::packaged_task<GrammarCache::Value()> task) {
+  const auto run = [](void* argument) -> void* {
+    (*static_cast<decltype(task)*>(argument))();
+    return nullptr;
+  };
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_t thread{};
+  const int status = pthread_create(&thread, &attributes, run, &task);
+  pthread_attr_destroy(&attributes);
+  require(status == 0, "cannot start a thread to compile the grammar; the server is short of threads or memory");
+  pthread_join(thread, nullptr);
+  return task.get_future().get();
+}
 
 std::string_view name_of(Kind kind) {
   switch (kind) {
@@ -140,12 +160,13 @@ std::shared_ptr<const Grammar> GrammarCompiler::compile(const Constraint& constr
   if (constraint.kind == Kind::kGrammar) limit(constraint.text.size(), kMaxGrammarBytes);
   std::string key = key_of(constraint);
   limit(key.size(), kMaxBytes);
-  return parts_->cache.get(std::move(key), [&] {
+  const auto make = [&] {
     const xgrammar::Grammar rules = checked_rules_of(constraint);
     std::call_once(parts_->first_use,
                    [&] { parts_->compilers.emplace(vocabulary_of(parts_->tokenizer, parts_->vocab_size)); });
     return parts_->compilers->compile(rules);
-  });
+  };
+  return parts_->cache.get(std::move(key), [&] { return on_deep_stack(std::packaged_task(make)); });
 }
 
 }  // namespace isobit

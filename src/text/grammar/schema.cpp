@@ -74,6 +74,7 @@ void list_implied_members(Json& schema) {
 
 // With any other character in a pattern, xgrammar lets its wildcards match a string's closing quote.
 std::string in_printable_ascii(std::string_view pattern) {
+  require(pattern.size() <= kMaxRegexBytes, "a pattern is larger than {} KiB; shorten it", kMaxRegexBytes >> 10);
   std::string result;
   bool escaped = false;
   for (; !pattern.empty(); pattern.remove_prefix(first_character(pattern).size())) {

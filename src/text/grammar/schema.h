@@ -6,6 +6,8 @@
 
 namespace isobit {
 
+constexpr size_t kMaxRegexBytes = 16 << 10;
+
 struct SchemaUse {
   Unenforceable unenforceable;
   // Strings have no quotes, as in XML calls. With a length or a format, xgrammar lets one run past its closing tag.
