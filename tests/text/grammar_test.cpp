@@ -46,7 +46,7 @@ Constraint grammar(std::string text) { return {.kind = Kind::kGrammar, .text = s
 class GrammarTest : public testing::Test {
  protected:
   bool takes(const Constraint& constraint, std::string_view output) const {
-    GrammarMatcher matcher(compiler.compile(constraint), kStopTokens);
+    GrammarMatcher matcher(compiler_.compile(constraint), kStopTokens);
     for (const unsigned char byte : output) {
       if (!allows(matcher, byte)) return false;
       matcher.accept(byte);
@@ -55,11 +55,11 @@ class GrammarTest : public testing::Test {
   }
 
   testing::AssertionResult refuses(const Constraint& constraint, std::string_view reason) const {
-    return fails_with(reason, [&] { compiler.compile(constraint); });
+    return fails_with(reason, [&] { compiler_.compile(constraint); });
   }
 
-  const Tokenizer tokenizer{byte_tokenizer()};
-  const GrammarCompiler compiler{tokenizer, kVocabulary};
+  const Tokenizer tokenizer_{byte_tokenizer()};
+  const GrammarCompiler compiler_{tokenizer_, kVocabulary};
 };
 
 TEST_F(GrammarTest, EachKindTakesItsOwnLanguage) {
@@ -102,7 +102,7 @@ TEST_F(GrammarTest, TheAnswerStartsAfterTheThought) {
   EXPECT_TRUE(takes(digits, "plan</think>1"));
   EXPECT_FALSE(takes(digits, "1"));
   EXPECT_FALSE(takes(digits, "a</think>b</think>1"));
-  GrammarMatcher matcher(compiler.compile(digits), kStopTokens);
+  GrammarMatcher matcher(compiler_.compile(digits), kStopTokens);
   EXPECT_TRUE(allows(matcher, kEndOfThought));
   EXPECT_FALSE(allows(matcher, kSpecial));
   EXPECT_FALSE(allows(matcher, kVocabulary - 1));
@@ -139,7 +139,7 @@ TEST_F(GrammarTest, CallsHaveTheTemplatesLayout) {
 
 TEST_F(GrammarTest, StopTokensComeOnlyAtTheEnd) {
   using Ids = std::vector<int32_t>;
-  const auto compiled = compiler.compile(regex("ab?"));
+  const auto compiled = compiler_.compile(regex("ab?"));
   GrammarMatcher matcher(compiled, kStopTokens);
   EXPECT_EQ(allowed(matcher), Ids{'a'});
   EXPECT_FALSE(matcher.accept('a'));
@@ -180,7 +180,7 @@ TEST_F(GrammarTest, DeepNestingOverflowsNoStack) {
   const std::string deep = repeat("(", 400'000) + "a" + repeat(")", 400'000);
   EXPECT_TRUE(refuses(schema(fmt::format(R"({{"type": "string", "pattern": "{}"}})", deep)), "larger than 16 KiB"));
   const std::string in_a_key = fmt::format(R"({{"type": "object", "patternProperties": {{"{}[": {{}}}}}})", deep);
-  EXPECT_THROW(compiler.compile(schema(in_a_key)), Error);
+  EXPECT_THROW(compiler_.compile(schema(in_a_key)), Error);
   EXPECT_TRUE(takes(grammar(fmt::format(R"x(root ::= Regex("{}"))x", deep.substr(340'000, 120'001))), "a"));
 }
 
@@ -191,7 +191,7 @@ TEST_F(GrammarTest, AGrammarThatGetsEverSlowerEndsItsOwnOutput) {
 }
 
 TEST_F(GrammarTest, TheCacheSharesGrammarsWithinItsBound) {
-  const GrammarCompiler small(tokenizer, kVocabulary, 100 << 10);
+  const GrammarCompiler small(tokenizer_, kVocabulary, 100 << 10);
   std::vector<std::shared_ptr<const Grammar>> same(4);
   {
     std::vector<std::jthread> threads;

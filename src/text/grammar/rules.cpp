@@ -87,7 +87,7 @@ Rules calls_rules(const Constraint& constraint) {
       fail("in tool '{:.100}': {}", tool.name, error.what());
     }
   }
-  const Rules call = Rules::Concat({literal("<tool_call>\n"), Rules::Union(calls), literal("\n</tool_call>")});
+  Rules call = Rules::Concat({literal("<tool_call>\n"), Rules::Union(calls), literal("\n</tool_call>")});
   if (!constraint.parallel_calls) return call;
   return Rules::FromLark(R"(start: @call ("\n" @call)*)", std::nullopt, {{"call", call}});
 }
