@@ -45,7 +45,9 @@ def text_config(config):
 
 
 def full_rope(text):
-    return text["rope_parameters"].get("full_attention", text["rope_parameters"])
+    """Of the layers with full attention. Older configs have only a theta."""
+    rope = text.get("rope_parameters") or {"rope_type": "default", "rope_theta": text["rope_theta"]}
+    return rope.get("full_attention", rope)
 
 
 def rope_keys(text):

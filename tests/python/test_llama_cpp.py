@@ -20,6 +20,8 @@ from program import SHARED
 pytestmark = pytest.mark.skipif(not shutil.which("llama-results"), reason="llama.cpp is not on PATH")
 
 FLOAT32_CACHE = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
+# A build with BLAS multiplies 32 tokens or more in float32, and uses the kernels that it generates with only for fewer.
+OWN_KERNELS = ["--ubatch-size", 16]
 
 
 def tool(name, *arguments):
@@ -91,7 +93,7 @@ def test_every_type_is_read_as_llama_cpp_reads_it(tmp_path):
 def test_files_from_llama_quantize_load(tmp_path, architecture, mix):
     write_gguf(saved_model(architecture), tmp_path / "source.gguf")
     tool("quantize", tmp_path / "source.gguf", tmp_path / "model.gguf", mix, 1)
-    # llama.cpp rounds activations to 8 bits. Unrelated logits would differ by more than 2.
+    # llama.cpp may round activations to 8 bits. Unrelated logits would differ by more than 2.
     assert compare(tmp_path / "model.gguf") < 0.25
 
 
@@ -140,8 +142,9 @@ def test_a_real_model_diverges_no_more_than_in_llama_cpp(real_model, tmp_path, r
     tool("quantize", source, file, mix, 2)
     tool("quantize", "--allow-requantize", file, decoded, "F32", 2)
     text = padded(file, inspect.getdoc(textwrap.TextWrapper) + inspect.getdoc(inspect))
-    ids, theirs = run_llama_cpp(file, text)
+    ids, theirs = run_llama_cpp(file, text, *OWN_KERNELS)
     original, same_values = (run_llama_cpp(model, text, *FLOAT32_CACHE)[1] for model in (source, decoded))
+    worse = []
     for dtype in ("float32", "bfloat16", "auto"):
         with serve_small(file, dtype=dtype) as address:
             entries = [
@@ -150,5 +153,6 @@ def test_a_real_model_diverges_no_more_than_in_llama_cpp(real_model, tmp_path, r
         tokens, ours = (torch.tensor([[item[i] for item in entry] for entry in entries]) for i in (0, 1))
         for name, reference in {"the original": original, "the file's values": same_values}.items():
             our_kl, their_kl = (divergence(reference, tokens, rows) for rows in (ours, theirs.gather(-1, tokens)))
-            report(f"{mix} {dtype}, {len(ours)} positions, KL from {name}: {our_kl:.2e}, llama.cpp {their_kl:.2e}")
-            assert our_kl <= their_kl
+            report(f"{mix} {dtype}, {len(ours)} positions, KL from {name}: {our_kl:.3e}, llama.cpp {their_kl:.3e}")
+            worse += [(dtype, name)] * (our_kl > their_kl)
+    assert not worse
