@@ -128,7 +128,7 @@ TEST(Tokenizer, RefusesWhatItCannotDoByName) {
       {R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})", "model Unigram"},
       {R"({"model": {"dropout": 0.1}})", "dropout"},
       {R"({"model": {"end_of_word_suffix": "</w>"}})", "end_of_word_suffix"},
-      {R"({"model": {"merges": [["x", "y"]]}})", "'x' and 'y'"},
+      {R"({"model": {"merges": [["x", "y"]]}})", R"("x" and "y")"},
       {R"({"model": {"merges": [["x"]]}})", "malformed"},
       {R"({"model": {"vocab": {"x": 99999999999}}})", "id must be"},
       {R"({"normalizer": {"type": "Lowercase"}})", "normalizer Lowercase"},

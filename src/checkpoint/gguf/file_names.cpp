@@ -66,7 +66,7 @@ std::optional<std::string> name_of_part(const std::string& name, int part) {
   constexpr std::string_view kEnding = "-#####-of-#####.gguf";
   if (name.size() < kEnding.size()) return std::nullopt;
   const size_t start = name.size() - kEnding.size();
-  const auto fits = [](char wanted, unsigned char letter) {
+  const auto fits = [](unsigned char wanted, unsigned char letter) {
     return wanted == '#' ? std::isdigit(letter) != 0 : wanted == letter;
   };
   if (!std::ranges::equal(kEnding, name.substr(start), fits)) return std::nullopt;
