@@ -205,6 +205,4 @@ RequestId Engine::submit(Request request, OutputCallback callback) {
 
 void Engine::abort(RequestId id) { parts_->loop->abort(id); }
 
-std::vector<std::string_view> built_in_models() { return built_in_shapes(); }
-
 }  // namespace isobit

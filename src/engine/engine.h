@@ -111,7 +111,4 @@ class Engine {
   std::unique_ptr<Parts> parts_;
 };
 
-// Hub names that load with load_format "dummy" and no download.
-std::vector<std::string_view> built_in_models();
-
 }  // namespace isobit
