@@ -55,7 +55,7 @@ void Conversation::add_tool_result(std::string_view call_id, std::string content
 void Conversation::add_tool(const RequestFields& function) {
   Json definition = object_with_room(3);
   definition["name"] = function.required<std::string>("name");
-  require(definition["name"] != "", "{} is empty", function.name_of("name"));
+  require(!definition["name"].get_ref<const std::string&>().empty(), "{} is empty", function.name_of("name"));
   if (const auto description = function.get<std::string>("description")) definition["description"] = *description;
   for (const std::string_view key : {"parameters", "input_schema"}) {
     if (function.find(key)) definition["parameters"] = function.object(key).json();

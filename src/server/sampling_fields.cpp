@@ -49,7 +49,7 @@ void refuse_unimplemented(const RequestFields& fields) {
   static const Json kHarmless = Json::parse(kUnimplemented);
   for (const auto& [key, harmless] : kHarmless.get_ref<const Json::object_t&>()) {
     const Json* value = fields.find(key);
-    if (!value || value->empty() || *value == "") continue;
+    if (!value || value->empty() || *value == Json("")) continue;
     require(std::find(harmless.begin(), harmless.end(), *value) != harmless.end(),
             "{} is not implemented, and ignoring it would change the result; leave it out", fields.name_of(key));
   }
@@ -63,7 +63,7 @@ Constraint& add_constraint(Kind kind, std::string_view name, SamplingParams& sam
 void read_constraint(const RequestFields& fields, const ConstraintField& field, SamplingParams& sampling) {
   const auto& [key, kind] = field;
   const Json* value = fields.find(key);
-  if (!value || *value == "" || (kind == Kind::kJsonObject && !fields.required<bool>(key))) return;
+  if (!value || *value == Json("") || (kind == Kind::kJsonObject && !fields.required<bool>(key))) return;
   Constraint& constraint = add_constraint(kind, fields.name_of(key), sampling);
   if (kind == Kind::kChoice) {
     constraint.choices = fields.required<std::vector<std::string>>(key);
