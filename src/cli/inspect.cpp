@@ -20,6 +20,10 @@ std::string text(const Json& object, const char* key) { return object[key].get<s
 
 std::string bytes(const Json& object, const char* key) { return format_bytes(number(object, key)); }
 
+std::string kibibytes(const Json& object, const char* key) {
+  return fmt::format("{:.1f} KiB", object[key].get<double>() / 1024);
+}
+
 std::string billions(const Json& object, const char* key) {
   return fmt::format("{:.3g}B", object[key].get<double>() / 1e9);
 }
@@ -51,9 +55,9 @@ void print_memory(const Json& report) {
   const Json& memory = report["memory"];
   print_line("device", fmt::format("{}, dtype {}", text(report, "device"), text(report, "dtype")));
   print_line("weights", bytes(memory, "weights"));
-  std::string cache = bytes(memory, "cache_per_token") + " a token";
+  std::string cache = kibibytes(memory, "cache_per_token") + " a token";
   if (number(memory, "window_cache_per_token") > 0) {
-    cache += fmt::format(", and {} for each token in the window", bytes(memory, "window_cache_per_token"));
+    cache += fmt::format(", and {} for each token in the window", kibibytes(memory, "window_cache_per_token"));
   }
   if (number(memory, "state_per_sequence") > 0)
     cache += fmt::format(", and {} a sequence", bytes(memory, "state_per_sequence"));

@@ -99,7 +99,9 @@ Json inspect_model(EngineOptions options) {
   check_options(options);
   const std::string_view source = choose_source(options);
   const auto backend = make_backend(options);
-  const auto checkpoint = Checkpoint::open(checkpoint_source(options));
+  CheckpointSource files = checkpoint_source(options);
+  files.headers_only = true;
+  const auto checkpoint = Checkpoint::open(files);
   const Model model(*checkpoint, *backend, model_options(options));
 
   const Json matrices = describe_matrices(model.parameters(), *backend);

@@ -45,17 +45,12 @@ class Model {
   Model(Checkpoint& checkpoint, Backend& backend, const ModelOptions& options = {});
 
   const Parameters& parameters() const { return parameters_; }
-  const Linear& embedding() const { return *embed_tokens_; }
-  const Linear& head() const { return *lm_head_; }
   ModelNeeds needs(const StepLimits& limits) const;
   WeightCost weight_cost() const;
   const RoutingShape& routing() const { return routing_; }
 
   // Reads the weights, and makes room for the state.
   void load(Checkpoint& checkpoint, const StepLimits& limits, const StateCounts& counts);
-  void load(Checkpoint& checkpoint, const StepLimits& limits, int pages) {
-    load(checkpoint, limits, {pages, pages, limits.spans});
-  }
 
   // Windowed layers look pages up in `window_pages`, at the same offsets as in Step::pages; if null, in that.
   void forward(const Step& step, const int32_t* last_sampled, const int32_t* window_pages = nullptr) const;

@@ -75,12 +75,6 @@ size_t Parameters::bytes() const {
   return total;
 }
 
-int64_t Parameters::count() const {
-  int64_t total = 0;
-  for (const Linear& linear : linears_) total += int64_t{linear.source.rows()} * linear.source.inputs();
-  return total;
-}
-
 std::set<std::string_view> Parameters::formats() const {
   std::set<std::string_view> names;
   for (const Linear& linear : linears_) {

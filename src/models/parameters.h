@@ -42,7 +42,6 @@ class Parameters {
   const std::deque<Linear>& linears() const { return linears_; }
   // Of the matrices, in the back end's memory.
   size_t bytes() const;
-  int64_t count() const;
   std::set<std::string_view> formats() const;
 
  private:
