@@ -41,8 +41,8 @@ test-cpp: configure
 	$(build_tools)/ninja -C build -j$(JOBS)
 	$(build_tools)/ctest --test-dir build -j$(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 
-test-python: all .env/test.done
-	$(test_tools)/python -m pytest $(PYTEST_ARGS)
+test-python: all .env/test.done .env/llama_cpp.done
+	PATH="$$PATH:$(CURDIR)/.env/llama_cpp/bin" $(test_tools)/python -m pytest $(PYTEST_ARGS)
 
 compare-cpu: all .env/test.done
 	$(build_tools)/ninja -C build bin/cpu_limits
@@ -82,7 +82,8 @@ clean:
 
 .env/build.done: environment.yml
 .env/test.done: tests/environment.yml
-.env/build.done .env/test.done: | .env/installer.done
+.env/llama_cpp.done: tests/llama_cpp.yml
+.env/build.done .env/test.done .env/llama_cpp.done: | .env/installer.done
 	.env/installer/bin/python tools/create_environment.py $^ $(basename $@)
 	touch $@
 
