@@ -44,12 +44,19 @@ struct Update {
   Floats right_change;
 };
 
+// The hardware cannot guess the next row, which is too far away, nor the moment to start on the next panel.
+HWY_INLINE void prefetch(const float* values, int count) {
+  for (int i = 0; i < count; i += kLineBytes / sizeof(float)) hwy::Prefetch(values + i);
+}
+
 // One pass writes to the memory, answers the query, and recalls for the next token's key. Inlined, it spills registers.
 HWY_NOINLINE void sweep(float* panel, int key_dim, const Update& update, Reading& answer, Reading& next_recalled) {
   const auto [key, query, next_key, decay, left_change, right_change] = update;
   Reading for_query;
   Reading for_next_key;
   for (int k = 0; k < key_dim; ++k, panel += kPanelWidth) {
+    // With one token, reading the memory takes longer than the arithmetic.
+    prefetch(panel + key_dim * kPanelWidth, kPanelWidth);
     const Floats left = hn::MulAdd(load(panel), decay, hn::Mul(splat(key[k]), left_change));
     const Floats right = hn::MulAdd(load(panel + kLanes), decay, hn::Mul(splat(key[k]), right_change));
     for_query.add(query[k], left, right);
@@ -59,11 +66,6 @@ HWY_NOINLINE void sweep(float* panel, int key_dim, const Update& update, Reading
   }
   answer = for_query;
   next_recalled = for_next_key;
-}
-
-// Rows are too far apart for the hardware to guess the next one.
-HWY_INLINE void prefetch(const float* values, int count) {
-  for (int i = 0; i < count; i += kLineBytes / sizeof(float)) hwy::Prefetch(values + i);
 }
 
 // The part of the op that belongs to one span.

@@ -1,5 +1,6 @@
 // Prints this machine's memory bandwidth and float32 rate, as JSON: cpu_limits [THREADS]
 #include <fmt/core.h>
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <algorithm>
@@ -26,6 +27,7 @@ float read(const float* values, size_t count, size_t streams) {
   const size_t length = count / streams / 1024 * 1024 - 256;  // which puts the streams in different cache sets
   for (size_t i = 0; i < length; i += 2 * kLanes) {
     for (const float* next = values + i; next < values + streams * length; next += length) {
+      hwy::Prefetch(next + 128);
       sum = hn::Or(sum, hn::Or(hn::LoadU(kFloats, next), hn::LoadU(kFloats, next + kLanes)));
     }
   }
