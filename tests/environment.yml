@@ -4,7 +4,6 @@ dependencies:
   - anthropic=1.4.0
   - clang-22=22.1.0  # the built-in headers that clang-tidy needs
   - clang-tools=22.1.0
-  - gguf=0.17.1
   - httpx=0.28.1
   - jinja2=3.1.6
   - jsonschema=4.26.0
@@ -17,3 +16,5 @@ dependencies:
   - ruff=0.15.9
   - selenium=4.51.0  # drives the system's chromium and chromedriver
   - transformers=5.17.0
+  - pip:
+      - gguf==0.17.1  # conda-forge's package has a broken entry point

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,10 +12,13 @@ import yaml
 
 async def create(file: Path, prefix: Path) -> None:
     spec = yaml.safe_load(file.read_text())
-    packages = await rattler.solve(
-        spec["channels"], spec["dependencies"], virtual_packages=rattler.VirtualPackage.detect()
-    )
+    from_conda = [entry for entry in spec["dependencies"] if isinstance(entry, str)]
+    from_pip = [name for entry in spec["dependencies"] if isinstance(entry, dict) for name in entry["pip"]]
+    packages = await rattler.solve(spec["channels"], from_conda, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(packages, prefix, show_progress=sys.stderr.isatty())
+    if from_pip:
+        pip = [sys.executable, "-m", "pip", "--python", str(prefix / "bin/python"), "--disable-pip-version-check"]
+        subprocess.run([*pip, "install", "--quiet", "--root-user-action=ignore", *from_pip], check=True)
 
 
 if __name__ == "__main__":

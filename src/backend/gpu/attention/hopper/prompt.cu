@@ -19,7 +19,7 @@ class HopperCores {
  public:
   using Stage = CacheStage<Format>;
   static constexpr int kMostSlabs = Format::kFloat32 || Format::kGroups > 2 ? 2 : 3;
-  static constexpr int kMathRegisters = kMostSlabs == 2 ? 240 : 160;
+  [[maybe_unused]] static constexpr int kMathRegisters = kMostSlabs == 2 ? 240 : 160;
   static constexpr int kStages =
       std::min<int>(6, ((224 << 10) - kMostSlabs * Format::kPlanes * kPlaneBytes) / sizeof(Stage));
 
