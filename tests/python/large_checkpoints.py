@@ -122,7 +122,8 @@ def write_fp8(config, folder, device):
 
 
 def write_q5_k_m(config, folder, device):
-    (folder / "config.json").write_text(json.dumps(config))
+    defaults = {"vocab_size": AutoConfig.for_model(**config).vocab_size}  # Gemma's released config leaves it out
+    (folder / "config.json").write_text(json.dumps(defaults | config))
     shapes, path = shapes_of(config), folder / "model-Q5_K_M.gguf"
     model = RandomGguf(AutoConfig.from_pretrained(folder).to_dict(), shapes, path, "Q5_K_M")
     return gguf_checkpoint(path, folder, MadeOnDemand(shapes, lambda name: model.tensor(name, device)))
