@@ -9,9 +9,9 @@ namespace isobit {
 namespace {
 
 template <typename T>
-T& of_kind(StateKind kind, T& page, T& window_page, T& slot) {
-  if (kind == StateKind::kSlot) return slot;
-  return kind == StateKind::kPage ? page : window_page;
+T& of_kind(StateKind kind, T* page, T* window_page, T* slot) {
+  if (kind == StateKind::kSlot) return *slot;
+  return kind == StateKind::kPage ? *page : *window_page;
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ ModelNeeds Model::needs(const StepLimits& limits) const {
   for (const size_t bytes : scratch_sizes(limits)) total.scratch_bytes += bytes;
   for (const auto& block : blocks_) {
     const BlockNeeds needs = block->needs(backend_, limits);
-    of_kind(needs.state, total.page_bytes, total.window_page_bytes, total.slot_bytes) += needs.state_bytes;
+    of_kind(needs.state, &total.page_bytes, &total.window_page_bytes, &total.slot_bytes) += needs.state_bytes;
     (needs.state == StateKind::kWindowPage ? total.window_flops_per_key : total.flops_per_key) += needs.flops_per_key;
   }
   return total;
@@ -93,7 +93,7 @@ void Model::load(Checkpoint& checkpoint, const StepLimits& limits, const StateCo
                          [&](size_t bytes) { return backend_.allocate(bytes); });
   for (const auto& block : blocks_) {
     const BlockNeeds needs = block->needs(backend_, limits);
-    const int count = of_kind(needs.state, counts.pages, counts.window_pages, counts.slots);
+    const int count = of_kind(needs.state, &counts.pages, &counts.window_pages, &counts.slots);
     states_.push_back({needs.state, needs.state_bytes, backend_.allocate(needs.state_bytes * count)});
   }
 }

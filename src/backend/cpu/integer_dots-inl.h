@@ -42,7 +42,7 @@ template <typename InputLevel, int kStretchInputs, bool kWithOffset>
 struct ScaledDot {
   using Level = InputLevel;
   using Input = ScaledGroup<Level>;
-  static constexpr int kSteps = kGroupInputs * sizeof(Level) / sizeof(int32_t);
+  static constexpr int kSteps = kGroupInputs * sizeof(Level) / (sizeof(int32_t));
   static constexpr int kStretches = kGroupInputs / kStretchInputs;
   static constexpr int kRunSteps = kSteps / kStretches;
   static constexpr bool kHasOffset = kWithOffset;
@@ -70,7 +70,7 @@ template <int kRuns, int kStretchInputs>
 struct RunDot {
   using Level = int8_t;
   using Input = RunGroup<kRuns>;
-  static constexpr int kSteps = kGroupInputs * sizeof(Level) / sizeof(int32_t);
+  static constexpr int kSteps = kGroupInputs * sizeof(Level) / (sizeof(int32_t));
   static constexpr int kStretches = kGroupInputs / kStretchInputs;
   static constexpr int kRunSteps = kSteps / std::max(kRuns, kStretches);
 

@@ -19,7 +19,6 @@ class HopperCores {
  public:
   using Stage = CacheStage<Format>;
   static constexpr int kMostSlabs = Format::kFloat32 || Format::kGroups > 2 ? 2 : 3;
-  [[maybe_unused]] static constexpr int kMathRegisters = kMostSlabs == 2 ? 240 : 160;
   static constexpr int kStages =
       std::min<int>(6, ((224 << 10) - kMostSlabs * Format::kPlanes * kPlaneBytes) / sizeof(Stage));
 
@@ -136,7 +135,7 @@ __global__ void __launch_bounds__((HopperCores<Format>::kMostSlabs + 1) * kWarpg
   Cores cores(shared);
   await_previous_kernel();
   if (shuffle(threadIdx.x, 0) < math_threads()) {
-    claim_registers<Cores::kMathRegisters>();
+    claim_registers<Cores::kMostSlabs == 2 ? 240 : 160>();
     PromptWarp<Format, Cores>{job, tile, cores, shared}.run();
   } else {
     give_up_registers<24>();
