@@ -334,13 +334,17 @@ std::vector<MatmulKernel> hopper_kernels_of() {
                        HopperMatmul<Math, kTiles>::shared_bytes, launch_hopper<HopperMatmul<Math, kTiles>>}...};
 }
 
+// In a file of their own, so that no file takes a minute to compile.
+std::vector<MatmulKernel> wide_coded_bfloat_kernels();
+
 template <typename Math>
 std::vector<MatmulKernel> hopper_kernels() {
   using T = HopperTile;
   if constexpr (std::is_same_v<Math, CodedBfloat>) {
-    return hopper_kernels_of<Math, T{1, 1, 32, 4, 4, 1}, T{1, 1, 64, 2, 6, 1}, T{2, 1, 32, 2, 4, 2},
-                             T{2, 1, 64, 2, 5, 1}, T{2, 1, 128, 2, 4, 1}, T{2, 1, 160, 1, 6, 1},
-                             T{2, 1, 256, 1, 4, 1}>();
+    auto kernels = hopper_kernels_of<Math, T{1, 1, 32, 4, 4, 1}, T{1, 1, 64, 2, 6, 1}, T{2, 1, 32, 2, 4, 2},
+                                     T{2, 1, 64, 2, 5, 1}>();
+    std::ranges::copy(wide_coded_bfloat_kernels(), std::back_inserter(kernels));
+    return kernels;
   } else if constexpr (Math::kCoded) {
     return hopper_kernels_of<Math, T{1, 1, 32, 2, 4, 1}, T{2, 1, 16, 1, 6, 2}, T{2, 1, 64, 1, 6, 1},
                              T{2, 1, 128, 1, 4, 1}>();
