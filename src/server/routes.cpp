@@ -176,7 +176,7 @@ Service make_service(Engine& engine, const Prompter& prompter, const std::string
       get_json("/model_info", model_info),
       get_json("/get_model_info", model_info),
       without_key(get_json("/health", [&] { return check_health(engine); })),
-      without_key(get("/metrics", scrape)),
+      get("/metrics", scrape),
   };
   for (const PageFile& file : page_files()) {
     routes.push_back(without_key(get(file.path, [file] { return page_response(file); })));

@@ -248,7 +248,8 @@ def test_api_key_allowed_origins_and_a_quiet_log(model):
     with serve(model, "--api-key", "sesame", "--allowed-origins", origins, *SMALL_CACHE, log=log) as address:
         for wrong in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "Bearer sesamesesame"}):
             assert fetch(address, "/server_info", **wrong).status_code == 401
-        assert fetch(address, "/health").status_code == fetch(address, "/metrics").status_code == 200
+        assert fetch(address, "/health").status_code == 200
+        assert fetch(address, "/metrics").status_code == 401
         preflight = fetch(address, "/v1/completions", "OPTIONS", Origin=origin)
         assert (preflight.status_code, preflight.headers["Access-Control-Allow-Origin"]) == (200, origin)
         assert fetch(address, "/health", Origin="https://example.org").status_code == 403
