@@ -19,8 +19,7 @@ constexpr size_t kWeightMappingBytes = size_t{256} << 20;
 
 class CpuBackend final : public HostBackend {
  public:
-  CpuBackend(const Kernels& kernels, Dtype dtype, int threads)
-      : pool_(threads), kernels_(kernels), dtype_(dtype), float32_(dtype == Dtype::kFloat32) {}
+  CpuBackend(const Kernels& kernels, Dtype dtype, int threads) : pool_(threads), kernels_(kernels), dtype_(dtype) {}
 
   std::string description() const override {
     return fmt::format("CPU ({}, {} thread{})", kernels_.instruction_set, pool_.threads(),
@@ -50,7 +49,7 @@ class CpuBackend final : public HostBackend {
   size_t operand_bytes(int rows, int columns) const override { return cpu::operand_bytes(rows, columns); }
 
   size_t kv_page_bytes(const AttentionShape& shape) const override {
-    return KvPage(shape, kernels_.unit.panel_width, float32_).bytes;
+    return KvPage(shape, kernels_.unit.panel_width, is_float32()).bytes;
   }
 
   size_t delta_state_bytes(const DeltaShape& shape) const override {
@@ -112,7 +111,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void attention(const Step& step, const Attention& layer, Matrix projected, Operand out) override {
-    kernels_.attention(pool_, step, layer, float32_, projected, out);
+    kernels_.attention(pool_, step, layer, is_float32(), projected, out);
   }
 
   void gated_delta(const Step& step, const GatedDelta& layer, Matrix projected, Operand out) override {
@@ -131,6 +130,8 @@ class CpuBackend final : public HostBackend {
   }
 
  private:
+  bool is_float32() const { return dtype_ == Dtype::kFloat32; }
+
   // Weights share mappings, so that small ones lie on huge pages too.
   Buffer take_weight_memory(size_t bytes) {
     bytes = round_up(bytes, kAlignment);
@@ -147,7 +148,6 @@ class CpuBackend final : public HostBackend {
   ThreadPool pool_;
   Kernels kernels_;
   Dtype dtype_;
-  bool float32_;
   Buffer weight_memory_;
   size_t weight_room_ = 0;
   Buffer sample_scratch_;
