@@ -11,7 +11,7 @@ struct OperandStage {
   alignas(1024) std::byte terms[kBlocks][Math::kTerms][kTokens][kGroupBytes];
 };
 
-// What a kernel knows of a layout as it compiles. A loop over K is about twice as quick if it knows the format.
+// What a kernel knows of a layout as it compiles. A loop over K is quicker if it knows the format.
 
 struct PlainRows {
   static constexpr int block_bytes() { return kPlainBlockBytes; }
